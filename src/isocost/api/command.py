@@ -1,0 +1,86 @@
+"""What every public function shares. Its signature is also its command's flags."""
+
+import functools
+import inspect
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from inspect import Parameter
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
+
+from isocost.errors import unknown_name
+from isocost.files import protecting_inputs
+from isocost.results import Result
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Result | None)
+
+
+def pick(group: Any, options: Mapping[str, Any]) -> Any:
+    """The entries of `options` that the TypedDict `group` declares."""
+    return {name: value for name, value in options.items() if name in group.__annotations__}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def flat_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature with `**options: Unpack[Group]` spelled out as keyword arguments."""
+    hints = get_type_hints(function, include_extras=True)
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is not Parameter.VAR_KEYWORD:
+            parameters.append(parameter.replace(annotation=hints[parameter.name]))
+            continue
+        (group,) = get_args(hints[parameter.name])
+        for name, hint in get_type_hints(group, include_extras=True).items():
+            default = False if get_args(hint)[0] is bool else None
+            keyword = Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint)
+            parameters.append(keyword)
+    return inspect.Signature(parameters, return_annotation=hints["return"])
+
+
+def _words(value: object) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [word for item in value for word in _words(item)]
+    if isinstance(value, str | int | float | Path):
+        return [str(value)]
+    return [] if value is None else [f"<{type(value).__name__}>"]
+
+
+def _command_line(name: str, call: inspect.BoundArguments) -> str:
+    words = ["isocost", name]
+    for key, value in call.arguments.items():
+        parameter = call.signature.parameters[key]
+        if parameter.kind is not Parameter.KEYWORD_ONLY:
+            words += _words(value)
+        elif isinstance(value, bool):
+            words += [flag(key if value else f"no_{key}")] * (value != parameter.default)
+        elif (given := _words(value)) and given != _words(parameter.default):
+            words += [flag(key), *given]
+    return shlex.join(words)
+
+
+def command(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Refuse misspelt options, protect input files, and record the matching command line."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        signature = flat_signature(function)
+
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            for option in kwargs.keys() - signature.parameters.keys():
+                raise unknown_name(f"option of {name}", option, signature.parameters)
+            line = _command_line(name, signature.bind(*args, **kwargs))
+            with protecting_inputs():
+                result: Any = function(*args, **kwargs)
+            if result is not None:
+                result = replace(result, command=line)
+            return result
+
+        run.__signature__ = signature  # type: ignore[attr-defined]
+        return run
+
+    return decorate

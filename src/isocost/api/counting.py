@@ -1,0 +1,61 @@
+"""`count` and `shapes`."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from isocost.api.command import command
+from isocost.errors import InputError, unknown_name
+from isocost.shapes.counts import MatchedShapes, ModelCount, count_model
+from isocost.shapes.flops import CONVENTIONS, DEFAULT_CONTEXT, Convention
+from isocost.shapes.named import Model, ShapeOptions, resolve_model, shape_features
+from isocost.shapes.solver import matched_shapes
+from isocost.units import Quantity, parse_count, parse_quantity
+
+
+@command("count")
+def count(
+    model: Model,
+    *,
+    context: int = DEFAULT_CONTEXT,
+    convention: Convention = "palm",
+    **options: Unpack[ShapeOptions],
+) -> ModelCount:
+    """Count a model's parameters and its training FLOPs a token.
+
+    Args:
+        model: WIDTHxLAYERS, a Hugging Face config.json or a hub name.
+        context: Tokens in a sequence.
+        convention: How the headline FLOPs are counted.
+    """
+    if convention not in CONVENTIONS:
+        raise unknown_name("convention", convention, CONVENTIONS)
+    shape = resolve_model(model, **options)
+    return count_model(shape, parse_count(context, "--context"), convention)
+
+
+@command("shapes")
+def match_shapes(
+    block_params: Quantity,
+    *,
+    ratios: Sequence[Quantity] = (32, 128, 256),
+    context: int = DEFAULT_CONTEXT,
+    **options: Unpack[ShapeOptions],
+) -> MatchedShapes:
+    """Find shapes with equal block parameters and different width/depth ratios.
+
+    Args:
+        block_params: Weights in the attention and feed-forward matrices, such as 400M.
+        ratios: Width divided by layers, one for each shape.
+        context: Tokens in a sequence, for the FLOP count.
+    """
+    if options.get("ffn") is not None:
+        raise InputError("The feed-forward width is what matches the shapes. Drop --ffn.")
+    if not ratios:
+        raise InputError("No ratio was given. Give at least one, as in --ratios 32 128.")
+    shapes = matched_shapes(
+        parse_quantity(block_params, "The block parameter count"),
+        [parse_quantity(ratio, "--ratios") for ratio in ratios],
+        **shape_features(**options),
+    )
+    context = parse_count(context, "--context")
+    return MatchedShapes(shapes=tuple(count_model(shape, context) for shape in shapes))

@@ -1,0 +1,94 @@
+"""From a public function to a command: its arguments become flags, and its result is shown."""
+
+import inspect
+import json
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import docstring_parser
+from cyclopts import Parameter
+
+from isocost import api
+from isocost.files import protecting_inputs
+from isocost.results import Result
+
+_WIDEST_OUTPUT = 120
+
+
+def _typed_as(hint: Any) -> Any:
+    """Text stays text for the function to read, and objects cannot be typed in a terminal."""
+    if get_origin(hint) is Annotated:
+        return _typed_as(get_args(hint)[0])
+    if get_origin(hint) in (Sequence, list):
+        return list[_typed_as(get_args(hint)[0])]  # type: ignore[misc]
+    if get_origin(hint) in (Union, UnionType):
+        options = [_typed_as(option) for option in get_args(hint) if option is not NoneType]
+        lists = [option for option in options if get_origin(option) is list]
+        return lists[0] if lists else str if str in options else options[0]
+    return hint if hint in (bool, int, float) or get_origin(hint) is Literal else str
+
+
+def _as_flag(parameter: inspect.Parameter, documented: dict[str, str]) -> inspect.Parameter:
+    hint, kind = parameter.annotation, parameter.kind
+    typed = _typed_as(hint)
+    is_list = get_origin(typed) is list
+    is_flag = kind is inspect.Parameter.KEYWORD_ONLY
+    settings = Parameter(
+        help=get_args(hint)[1] if get_origin(hint) is Annotated else documented.get(parameter.name),
+        alias="-o" if parameter.name == "output" else None,
+        negative=None if typed is bool and parameter.default is not False else (),
+        consume_multiple=is_list,
+        # So that `--budget -5k` is told what is wrong with it.
+        allow_leading_hyphen=is_flag and typed is str and float in get_args(hint),
+        show_default=bool(parameter.default) and parameter.default is not parameter.empty,
+    )
+    if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        kind = inspect.Parameter.POSITIONAL_ONLY
+    return parameter.replace(annotation=Annotated[typed, settings], kind=kind)
+
+
+def _show(
+    result: Result,
+    *,
+    json_output: Annotated[
+        bool,
+        Parameter(name="--json", negative=(), help="Print one JSON object.", show_default=False),
+    ] = False,
+    report: Annotated[str | None, Parameter(help="Also write a self-contained HTML page.")] = None,
+) -> None:
+    if report is not None:
+        api.report(result).save(report)
+        print(f"Wrote {report}", file=sys.stderr)
+    if json_output:
+        print(json.dumps(result.to_dict(), allow_nan=False))
+    else:
+        print(result.summary().text(min(_WIDEST_OUTPUT, shutil.get_terminal_size((100, 0))[0])))
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def as_command(function: Callable[..., Result | None]) -> Callable[..., None]:
+    signature = inspect.signature(function)
+    docstring = docstring_parser.parse(function.__doc__ or "")
+    documented = {
+        item.arg_name: " ".join((item.description or "").split()) for item in docstring.params
+    }
+    parameters = [_as_flag(each, documented) for each in signature.parameters.values()]
+    output_flags = list(inspect.signature(_show).parameters.values())[1:]
+    if signature.return_annotation not in (None, NoneType):
+        parameters += output_flags
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        output = {each.name: kwargs.pop(each.name) for each in output_flags if each.name in kwargs}
+        with protecting_inputs():
+            result = function(*args, **kwargs)
+            if result is not None:
+                _show(result, **output)
+
+    run.__doc__ = docstring.description
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

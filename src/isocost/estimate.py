@@ -1,0 +1,35 @@
+"""A value with its 90% interval."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from isocost.units import format_count
+
+QUANTILES = (0.05, 0.95)
+Z_90 = NormalDist().inv_cdf(QUANTILES[1])
+"""Standard deviations from the centre of a normal distribution to the interval's ends."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`low` and `high` are None where the source gives none; `high` may be infinite."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def scaled(self, factor: float) -> "Estimate":
+        """The same estimate in another unit. `factor` is positive."""
+        if self.low is None or self.high is None:
+            return Estimate(self.value * factor)
+        return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
+    def format(self, show: Callable[[float], str] = format_count) -> str:
+        """`72.3B (48B to 110B)`."""
+        if self.low is None or self.high is None:
+            return show(self.value)
+        return f"{show(self.value)} ({show(self.low)} to {show(self.high)})"
+
+    def __str__(self) -> str:
+        return self.format(lambda number: f"{number:.4g}")

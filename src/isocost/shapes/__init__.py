@@ -1,0 +1,1 @@
+"""The one description of a model: its sizes, parameters and FLOPs."""

@@ -1,0 +1,251 @@
+"""The sizes of a decoder, and the parameters that follow from them.
+
+The counts use arithmetic alone, with no branches. They are exact integers for one `Shape`, and
+the same code counts thousands of shapes at once in a `ShapeArrays`.
+"""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Generic, TypeVar
+
+from isocost.errors import InputError
+
+Count = TypeVar("Count", bound=Any)
+Flag = TypeVar("Flag", bound=Any)
+
+DEFAULT_VOCAB = 50_304
+MAX_DIMENSION = 10_000_000
+
+_ZERO: Any = 0
+_ONE: Any = 1
+_TWO: Any = 2
+_NO: Any = False
+_YES: Any = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dimensions(Generic[Count, Flag]):
+    """The defaults describe a Llama-style dense decoder. Zero switches a feature off."""
+
+    width: Count
+    layers: Count
+    ffn: Count
+    """Inner width of one feed-forward matrix; of one routed expert, in a mixture."""
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    """Size of a query or key head."""
+    vocab: Count
+    gated: Flag = _YES
+    tied: Flag = _NO
+
+    qk_norm: Flag = _NO
+    qk_norm_spans_heads: Flag = _NO
+    """The gains cover all heads together (OLMo 2), not one head shared by all."""
+    norms_per_layer: Count = _TWO
+    """Norms with a learned gain. Zero means that the final norm has none either."""
+    norm_bias: Flag = _NO
+    qkv_bias: Flag = _NO
+    attention_output_bias: Flag = _NO
+    ffn_bias: Flag = _NO
+    learned_positions: Count = _ZERO
+
+    window: Count = _ZERO
+    windowed_layers: Count = _ZERO
+
+    experts: Count = _ONE
+    top_k: Count = _ONE
+    shared_ffn: Count = _ZERO
+    """Summed inner width of the experts that every token visits."""
+    dense_layers: Count = _ZERO
+    """Layers of a mixture that have one feed-forward of `dense_ffn` in place of experts."""
+    dense_ffn: Count = _ZERO
+
+    kv_rank: Count = _ZERO
+    """Latent attention: the size that keys and values are compressed to."""
+    q_rank: Count = _ZERO
+    rope_dim: Count = _ZERO
+    """The part of `head_dim` that bypasses the compression."""
+    latent_value_dim: Count = _ZERO
+
+    @property
+    def value_dim(self) -> Count:
+        """Size of a value head."""
+        return self.latent_value_dim + (self.kv_rank == 0) * self.head_dim
+
+    @property
+    def query_width(self) -> Count:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_cache_width(self) -> Count:
+        """Numbers kept for each token and layer when serving."""
+        plain = (self.kv_rank == 0) * 2 * self.kv_heads * self.head_dim
+        return plain + self.kv_rank + self.rope_dim
+
+    @property
+    def attention_weights(self) -> Count:
+        """Matmul weights of one layer's attention."""
+        queries = (self.q_rank == 0) * self.width * self.query_width
+        queries += self.q_rank * (self.width + self.query_width)
+        expansion = self.kv_rank * self.heads * (self.head_dim - self.rope_dim + self.value_dim)
+        output = self.heads * self.value_dim * self.width
+        return queries + self.width * self.kv_cache_width + expansion + output
+
+    @property
+    def ffn_matrices(self) -> Count:
+        return _TWO + self.gated
+
+    def summed_ffn(self, experts: Count) -> Count:
+        """Inner feed-forward width over all layers, with that many routed experts in each."""
+        per_routed_layer = experts * self.ffn + self.shared_ffn
+        routed_layers = self.layers - self.dense_layers
+        return routed_layers * per_routed_layer + self.dense_layers * self.dense_ffn
+
+    @property
+    def block_params(self) -> Count:
+        """The attention and feed-forward matrices alone."""
+        feed_forward = self.ffn_matrices * self.width * self.summed_ffn(self.experts)
+        return self.layers * self.attention_weights + feed_forward
+
+    @property
+    def idle_params(self) -> Count:
+        """Weights of the experts that one token does not visit."""
+        idle_ffn = self.summed_ffn(self.experts) - self.summed_ffn(self.top_k)
+        return self.ffn_matrices * self.width * idle_ffn
+
+    @property
+    def router_params(self) -> Count:
+        return (self.experts > 1) * (self.layers - self.dense_layers) * self.experts * self.width
+
+    @property
+    def head_weights(self) -> Count:
+        """The output matrix, which is multiplied whether or not it is tied."""
+        return self.vocab * self.width
+
+    @property
+    def embedding_params(self) -> Count:
+        """Input embedding, output head and learned positions."""
+        return (2 - self.tied) * self.head_weights + self.learned_positions * self.width
+
+    @property
+    def vector_params(self) -> Count:
+        """Norm gains and biases."""
+        norms = self.layers * self.norms_per_layer + (self.norms_per_layer > 0)
+        qk_gains = 2 + self.qk_norm_spans_heads * (self.heads + self.kv_heads - 2)
+        qkv_outputs = self.q_rank + (self.kv_rank == 0) * self.query_width + self.kv_cache_width
+        per_layer = (
+            self.qk_norm * qk_gains * self.head_dim
+            + (self.q_rank + self.kv_rank)
+            + self.qkv_bias * qkv_outputs
+            + self.attention_output_bias * self.width
+            + self.ffn_bias * ((self.ffn_matrices - 1) * self.ffn + self.width)
+        )
+        return norms * (1 + self.norm_bias) * self.width + self.layers * per_layer
+
+    @property
+    def non_embedding_params(self) -> Count:
+        return self.block_params + self.router_params + self.vector_params
+
+    @property
+    def total_params(self) -> Count:
+        """Equal to PyTorch's count."""
+        return self.non_embedding_params + self.embedding_params
+
+    @property
+    def active_params(self) -> Count:
+        return self.total_params - self.idle_params
+
+    @property
+    def matmul_weights(self) -> Count:
+        """Weights that each token is multiplied by. The embedding lookup is not among them."""
+        return self.block_params - self.idle_params + self.router_params + self.head_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape(Dimensions[int, bool]):
+    """One model. `make_shape` fills in the usual choices."""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            least = 1 if item.default is MISSING else 0
+            size = getattr(self, item.name)
+            if not least <= size <= MAX_DIMENSION:
+                raise InputError(
+                    f"{item.name} is {size}. Give a whole number from {least} to {MAX_DIMENSION:,}."
+                )
+        if self.heads % self.kv_heads:
+            raise InputError(
+                f"Cannot share {self.kv_heads} key-value heads among {self.heads} heads. "
+                f"Choose kv_heads that divides {self.heads}."
+            )
+        if not 1 <= self.top_k <= self.experts:
+            raise InputError(f"top_k is {self.top_k}. Give 1 to {self.experts}, the experts.")
+
+    @property
+    def name(self) -> str:
+        return f"{self.width}x{self.layers}"
+
+    def to_dict(self) -> dict[str, int | bool]:
+        """The main sizes, and any other that differs from its default."""
+        return {
+            item.name: getattr(self, item.name)
+            for item in fields(self)
+            if getattr(self, item.name) != item.default or item.name in ("gated", "tied")
+        }
+
+    def describe(self) -> str:
+        """The shape in words, for output that must show what was assumed."""
+        grouped = f" ({self.kv_heads} key-value)" if self.kv_heads != self.heads else ""
+        mixture = f", {self.top_k} of {self.experts} experts" if self.experts > 1 else ""
+        return (
+            f"{self.width} × {self.layers}, {self.heads} heads of {self.head_dim}{grouped}, "
+            f"{'gated' if self.gated else 'plain'} feed-forward {self.ffn}{mixture}, "
+            f"{'tied' if self.tied else 'untied'} vocabulary {self.vocab:,}"
+        )
+
+
+def size_step(size: float, *, largest: int) -> int:
+    """The power of two that sizes near `size` are rounded to, so that GPU tiles are full."""
+    return min(largest, max(8, 1 << max(0, int(size // 4).bit_length() - 1)))
+
+
+def round_ffn(ffn: float) -> int:
+    step = size_step(ffn / 4, largest=128)
+    return max(step, round(ffn / step) * step)
+
+
+def make_shape(
+    width: int,
+    layers: int,
+    *,
+    ffn: int | None = None,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    vocab: int | None = None,
+    gated: bool = True,
+    **features: Any,
+) -> Shape:
+    """A shape with the usual choice for each size left out. `features` are other `Shape` fields."""
+    if heads is None:
+        usual = (128, 64, 32, 16, 8) if width >= 2048 else (64, 32, 16, 8)
+        size = head_dim or next((each for each in usual if width % each == 0), width)
+        heads = max(1, width // size)
+    if head_dim is None:
+        if heads < 1 or width % heads:
+            raise InputError(
+                f"Cannot split a width of {width} into {heads} heads. "
+                f"Choose heads that divide {width}, or give head_dim."
+            )
+        head_dim = width // heads
+    return Shape(
+        width=width,
+        layers=layers,
+        ffn=ffn if ffn is not None else round_ffn(8 * width / 3) if gated else 4 * width,
+        heads=heads,
+        kv_heads=heads if kv_heads is None else kv_heads,
+        head_dim=head_dim,
+        vocab=DEFAULT_VOCAB if vocab is None else vocab,
+        gated=gated,
+        **features,
+    )

@@ -1,0 +1,54 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from isocost.errors import InputError
+from isocost.units import format_count, format_dollars, format_hours, parse_hours, parse_quantity
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("1.3B", 1.3e9),
+        ("1.3 billion", 1.3e9),
+        ("$200k", 2e5),
+        ("400m", 4e8),
+        ("1,300,000", 1.3e6),
+        ("2,50", 2.5),
+        ("0,125", 0.125),
+        ("5.76E23", 5.76e23),
+    ],
+)
+def test_quantities(text, number):
+    assert parse_quantity(text, "x") == number
+
+
+@pytest.mark.parametrize("text", ["", "-5k", "0", "nan", "inf", "1e999", "3w", "1.2.3", "1,300B"])
+def test_bad_quantities_name_the_setting(text):
+    with pytest.raises(InputError, match="--budget"):
+        parse_quantity(text, "--budget")
+
+
+def test_durations_need_a_unit():
+    assert [parse_hours(text, "x") for text in ("3w", "10 days", "90min")] == [504, 240, 1.5]
+    with pytest.raises(InputError, match="unit"):
+        parse_hours("21", "--deadline")
+
+
+def test_printing():
+    assert [format_count(n) for n in (999_800, 72.25e9, 5.76e23)] == ["1M", "72.2B", "5.76e23"]
+    assert [format_dollars(n) for n in (95.571, 1200, 2e5)] == ["$95.57", "$1,200", "$200k"]
+    assert [format_hours(n) for n in (0.01, 1.508, 504)] == ["36 s", "1.51 h", "21 days"]
+
+
+@given(st.floats(1e-3, 1e30))
+def test_a_printed_count_reads_back(number):
+    assert parse_quantity(format_count(number), "x") == pytest.approx(number, rel=0.006)
+
+
+@given(st.text("0123456789.,eE+-$_ kKmBx", max_size=12) | st.text(max_size=6))
+def test_any_text_gives_a_positive_number_or_a_message(text):
+    try:
+        assert parse_quantity(text, "x") > 0
+    except InputError as error:
+        assert str(error).startswith("x is")
