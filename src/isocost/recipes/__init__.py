@@ -1,0 +1,1 @@
+"""The one description of a training run, with no PyTorch."""
