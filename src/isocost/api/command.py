@@ -59,7 +59,7 @@ def _command_line(name: str, call: inspect.BoundArguments) -> str:
         elif isinstance(value, bool):
             words += [flag(key if value else f"no_{key}")] * (value != parameter.default)
         elif (given := _words(value)) and given != _words(parameter.default):
-            words += [flag(key), *given]
+            words += [word for each in given for word in (flag(key), each)]
     return shlex.join(words)
 
 

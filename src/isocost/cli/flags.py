@@ -31,18 +31,24 @@ def _typed_as(hint: Any) -> Any:
     return hint if hint in (bool, int, float) or get_origin(hint) is Literal else str
 
 
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    if get_origin(hint) is Annotated:
+        return _alternatives(get_args(hint)[0])
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
 def _as_flag(parameter: inspect.Parameter, documented: dict[str, str]) -> inspect.Parameter:
     hint, kind = parameter.annotation, parameter.kind
     typed = _typed_as(hint)
-    is_list = get_origin(typed) is list
     is_flag = kind is inspect.Parameter.KEYWORD_ONLY
     settings = Parameter(
         help=get_args(hint)[1] if get_origin(hint) is Annotated else documented.get(parameter.name),
         alias="-o" if parameter.name == "output" else None,
         negative=None if typed is bool and parameter.default is not False else (),
-        consume_multiple=is_list,
+        # A flag that usually has one value is repeated instead, so it cannot swallow a file name.
+        consume_multiple=get_origin(typed) is list and str not in _alternatives(hint),
         # So that `--budget -5k` is told what is wrong with it.
-        allow_leading_hyphen=is_flag and typed is str and float in get_args(hint),
+        allow_leading_hyphen=is_flag and typed is str and float in _alternatives(hint),
         show_default=bool(parameter.default) and parameter.default is not parameter.empty,
     )
     if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:

@@ -8,9 +8,9 @@ from isocost.errors import InputError
 from isocost.shapes.shape import Shape, make_shape
 
 Model = str | Path | Shape
-"""`WIDTHxLAYERS`, a Hugging Face config.json, a hub name, or a `Shape`."""
+"""`WIDTHxLAYERS`, `WIDTHxLAYERSxFFN`, a Hugging Face config.json, a hub name, or a `Shape`."""
 
-_WIDTH_BY_LAYERS = re.compile(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*")
+_WIDTH_BY_LAYERS = re.compile(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?")
 
 
 class ShapeOptions(TypedDict, total=False):
@@ -39,7 +39,8 @@ def shape_features(**options: Unpack[ShapeOptions]) -> dict[str, Any]:
 def resolve_model(model: Model, **options: Unpack[ShapeOptions]) -> Shape:
     features = shape_features(**options)
     if isinstance(model, str) and (match := _WIDTH_BY_LAYERS.fullmatch(model)):
-        return make_shape(int(match[1]), int(match[2]), **features)
+        own_ffn = {"ffn": int(match[3])} if match[3] else {}
+        return make_shape(int(match[1]), int(match[2]), **features | own_ffn)
     if features:
         raise InputError(
             f"{model} fixes its own {', '.join(features)}. Drop those flags, or give the model "
