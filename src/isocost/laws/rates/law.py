@@ -1,0 +1,124 @@
+"""The best peak learning rate and batch as power laws in model size and tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from isocost.laws.rates.batch import batch_rate_factor
+from isocost.shapes.flops import TRAINING_FLOPS_PER_WEIGHT, textbook_flops
+from isocost.units import format_count
+
+# Power laws run off to absurd values far from their data, so these hold them.
+HIGHEST_RATE = 1e-2
+LARGEST_BATCH_TOKENS = 2**26
+FEWEST_STEPS = 200
+
+
+@dataclass(frozen=True)
+class PowerLaw:
+    """coefficient · N^params_exponent · D^tokens_exponent."""
+
+    coefficient: float
+    params_exponent: float
+    tokens_exponent: float
+
+    def __call__(self, params: Any, tokens: Any) -> Any:
+        by_params = np.asarray(params, dtype=float) ** self.params_exponent
+        return (
+            self.coefficient * by_params * np.asarray(tokens, dtype=float) ** self.tokens_exponent
+        )
+
+    def __str__(self) -> str:
+        powers = {"N": self.params_exponent, "D": self.tokens_exponent}
+        terms = [f"{name}^{power:.3f}" for name, power in powers.items() if power]
+        return " · ".join([f"{self.coefficient:.3g}", *terms])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateLaw:
+    """N leaves out the embedding and the head. Methods take numbers or arrays."""
+
+    name: str
+    source: str
+    rate: PowerLaw
+    batch: PowerLaw
+    fitted_ranges: Mapping[str, tuple[float, float]]
+    """The least and most `parameters`, `tokens` or `FLOPs` among the runs behind the law."""
+    most_tokens_per_param: float = np.inf
+    """Past this, nothing shows that the rate keeps rising, and too high a rate diverges."""
+    highest_rate: float = HIGHEST_RATE
+
+    def batch_tokens(self, non_embedding_params: Any, tokens: Any) -> Any:
+        """The batch that gives the lowest loss for those tokens, not rounded to sequences."""
+        largest = np.clip(np.divide(tokens, FEWEST_STEPS), 1, LARGEST_BATCH_TOKENS)
+        return np.minimum(self.batch(non_embedding_params, tokens), largest)
+
+    def learning_rate(
+        self, non_embedding_params: Any, tokens: Any, batch_tokens: Any = None
+    ) -> Any:
+        """The peak rate for `batch_tokens`, or for the best batch where none is given."""
+        longest = np.multiply(self.most_tokens_per_param, non_embedding_params)
+        rate = self.rate(non_embedding_params, np.minimum(tokens, longest))
+        if batch_tokens is not None:
+            rate *= batch_rate_factor(
+                batch_tokens / self.batch_tokens(non_embedding_params, tokens)
+            )
+        return np.minimum(rate, self.highest_rate)
+
+    def extrapolation(self, non_embedding_params: float, tokens: float) -> str:
+        """How far a run lies from those behind the law, and which limits then apply."""
+        point = {
+            "parameters": non_embedding_params,
+            "tokens": tokens,
+            "FLOPs": textbook_flops(non_embedding_params, tokens),
+        }
+        beyond = [
+            f"{format_count(point[name] / most, 2)} times the most {name}"
+            if point[name] > most
+            else f"1/{format_count(least / point[name], 2)} of the fewest {name}"
+            for name, (least, most) in self.fitted_ranges.items()
+            if not least / 1.05 <= point[name] <= most * 1.05
+        ]
+        distance = (
+            f"This run has {' and '.join(beyond)} behind {self.name}: check the rate with a sweep."
+            if beyond
+            else f"This run lies within the range behind {self.name}."
+        )
+        return " ".join([distance, *self._limits_reached(non_embedding_params, tokens)])
+
+    def _limits_reached(self, params: float, tokens: float) -> list[str]:
+        limits = []
+        if self.learning_rate(params, tokens) == self.highest_rate:
+            limits.append(f"The rate is capped at {self.highest_rate:.2g}.")
+        elif tokens > self.most_tokens_per_param * params:
+            limits.append(
+                f"The rate is held at its value for {self.most_tokens_per_param:.0f} tokens a "
+                "parameter, the most that was measured."
+            )
+        if (batch := self.batch_tokens(params, tokens)) < self.batch(params, tokens):
+            limits.append(f"The batch is capped at {format_count(batch)} tokens.")
+        return limits
+
+
+def _in_compute(coefficient: float, exponent: float) -> PowerLaw:
+    return PowerLaw(coefficient * TRAINING_FLOPS_PER_WEIGHT**exponent, exponent, exponent)
+
+
+STEP_LAW = RateLaw(
+    name="Step Law",
+    source="Li et al. 2025 (arXiv:2503.04715)",
+    rate=PowerLaw(1.79, -0.713, 0.307),
+    batch=PowerLaw(0.58, 0.0, 0.571),
+    fitted_ranges={"parameters": (2.15e8, 1.074e9), "tokens": (4e9, 1e11)},
+    most_tokens_per_param=466,
+)
+DEEPSEEK = RateLaw(
+    name="the DeepSeek law",
+    source="DeepSeek LLM 2024 (arXiv:2401.02954), with 6ND for its count that includes attention",
+    rate=_in_compute(0.3118, -0.125),
+    batch=_in_compute(0.2920, 0.3271),
+    fitted_ranges={"FLOPs": (1e17, 1e20)},
+)
+PUBLISHED_RATE_LAWS = {"steplaw": STEP_LAW, "deepseek": DEEPSEEK}

@@ -1,0 +1,55 @@
+"""The best value of one swept setting, from a parabola in its logarithm."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from isocost.errors import NoAnswerError
+
+Edge = Literal["lowest", "highest"]
+
+# Logs print one setting to different numbers of digits: 3.45e-4 and 3.453e-4.
+_SAME_SETTING = 0.005
+
+
+@dataclass(frozen=True)
+class Sweep:
+    best: float
+    edge: Edge | None
+    """Set when the lowest loss is at that end of the grid, so the true best may lie beyond it."""
+    tried: tuple[float, ...]
+    losses: tuple[float, ...]
+    """The mean over repeats at each value tried; infinite where a run diverged."""
+
+    @property
+    def loss(self) -> float:
+        """The lowest that was measured."""
+        return min(self.losses)
+
+
+def best_of_sweep(values: ArrayLike, losses: ArrayLike) -> Sweep:
+    """The minimum of the parabola through the best learning rate (or batch) and its neighbours.
+
+    A loss that is not finite marks a diverged run. At an edge, or beside a diverged run, the best
+    grid point is kept.
+    """
+    order = np.argsort(np.asarray(values, dtype=float))
+    value = np.asarray(values, dtype=float)[order]
+    loss = np.asarray(losses, dtype=float)[order]
+    is_new = np.diff(np.log(value), prepend=-np.inf) > _SAME_SETTING
+    point = np.cumsum(is_new) - 1
+    tried = value[is_new]
+    mean = np.bincount(point, np.where(np.isfinite(loss), loss, np.inf)) / np.bincount(point)
+    if not np.isfinite(mean).any():
+        raise NoAnswerError("Every run of the sweep diverged. Sweep lower learning rates.")
+
+    lowest = int(np.argmin(mean))
+    best = float(tried[lowest])
+    edge: Edge | None = "lowest" if lowest == 0 else "highest" if lowest == len(mean) - 1 else None
+    bracket = slice(lowest - 1, lowest + 2)
+    if edge is None and np.isfinite(mean[bracket]).all():
+        curvature, slope, _ = np.polyfit(np.log(tried[bracket] / best), mean[bracket], 2)
+        best *= float(np.exp(-slope / (2 * curvature)))
+    return Sweep(best, edge, tuple(tried.tolist()), tuple(mean.tolist()))
