@@ -44,16 +44,18 @@ def validate(model: type[T], settings: object, source: FilePath) -> T:
         raise InputError(f"{source}: {'; '.join(faults)}.") from error
 
 
+def stamped(kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    return {"kind": f"isocost-{kind}", "format_version": version, **content}
+
+
 def stored_text(kind: str, version: int, content: dict[str, Any]) -> str:
     """The text of a stored file, for `write_output` or `write_atomically`."""
-    stamped = {"kind": f"isocost-{kind}", "format_version": version, **content}
-    return json.dumps(stamped, allow_nan=False, indent=1) + "\n"
+    return json.dumps(stamped(kind, version, content), allow_nan=False, indent=1) + "\n"
 
 
-def read_stored(path: FilePath, kind: str, version: int, model: type[T]) -> T:
-    """Open a file that `stored_text` made. It holds names and numbers alone, never code."""
-    content = read_settings(path)
-    if content.pop("kind", None) != f"isocost-{kind}":
+def from_stored(content: object, path: FilePath, kind: str, version: int, model: type[T]) -> T:
+    """Check the stamp on what was read from `path`, and build `model` from the rest."""
+    if not isinstance(content, dict) or content.pop("kind", None) != f"isocost-{kind}":
         raise InputError(f"{path} is not a {kind} saved by isocost. Check the path.")
     found = content.pop("format_version", None)
     if found != version:
@@ -62,3 +64,8 @@ def read_stored(path: FilePath, kind: str, version: int, model: type[T]) -> T:
             "Upgrade isocost."
         )
     return validate(model, content, path)
+
+
+def read_stored(path: FilePath, kind: str, version: int, model: type[T]) -> T:
+    """Open a file that `stored_text` made. It holds names and numbers alone, never code."""
+    return from_stored(read_settings(path), path, kind, version, model)

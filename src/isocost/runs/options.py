@@ -1,0 +1,33 @@
+"""What every command that reads runs takes. Importing this does not import pandas."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypedDict
+
+from isocost.units import Quantity
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+else:
+
+    class DataFrame:
+        """Stands for pandas' class in signatures, which are evaluated to build `--help`."""
+
+
+TableSource = str | Path | DataFrame
+"""A file, `example:NAME` or a DataFrame. Runs may also be a folder or a glob."""
+
+RunSources = TableSource | Sequence[TableSource]
+
+
+class ReadOptions(TypedDict, total=False):
+    """What a file of runs may leave unsaid."""
+
+    loss_column: Annotated[str | None, "The column or tag that holds the loss."]
+    column: Annotated[
+        Sequence[str] | None, "Which column is what, as in params=size. `flops=` ignores one."
+    ]
+    params: Annotated[Quantity | None, "Parameters of the model, for a log that lacks them."]
+    tokens_per_step: Annotated[Quantity | None, "Tokens in a step, for a log that counts steps."]
+    each_row_final: Annotated[bool, "Every row is a finished run, even where names repeat."]
+    one_run: Annotated[bool, "Everything read is one run and its restarts."]
