@@ -1,0 +1,1 @@
+"""Scaling laws: their forms, published values, fits, intervals and backtests."""

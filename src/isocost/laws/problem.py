@@ -1,0 +1,95 @@
+"""A form on given runs, in the coordinates that the solver works in."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from isocost.laws.forms import REPEAT_COEFFICIENTS, Form, Quantities, exponent
+from isocost.laws.repeats import PARAM_REPEATS, PARAMS_PER_UNIQUE_TOKEN, TOKEN_REPEATS
+from isocost.shapes.arrays import FloatArray
+
+PUBLISHED_REPEATS = dict(
+    zip(REPEAT_COEFFICIENTS, (TOKEN_REPEATS, PARAM_REPEATS, PARAMS_PER_UNIQUE_TOKEN), strict=True)
+)
+_NUDGE = 1e-6
+_LOG_OF_LARGEST = 600
+
+
+class Problem:
+    """The unknowns are the logs of the coefficients, which keeps every law falling.
+
+    A term's scale is taken at the centre of the runs, so that it barely moves with its exponent.
+    """
+
+    def __init__(self, form: Form, runs: Quantities) -> None:
+        self.form, self.runs = form, runs
+        self.index = {name: place for place, name in enumerate(form.coefficients)}
+        log_inputs = form.log_inputs(PUBLISHED_REPEATS, runs)
+        self._centres = [float(each.mean()) for each in log_inputs]
+        self._offsets = self._centred(log_inputs)
+
+    def __call__(self, unknowns: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """Log loss (B, n) and its derivatives (B, K, n)."""
+        form, index = self.form, self.index
+        values = self._columns(unknowns)
+        offsets = self._offsets_at(values) if form.repeats else self._offsets
+        jacobian = np.empty((len(unknowns), len(index), offsets[0].shape[-1]))
+        parts = [
+            np.exp(unknowns[:, index[term.scale], None] - exponent(term, values) * offset)
+            for term, offset in zip(form.terms, offsets, strict=True)
+        ]
+        total = excess = sum(parts[1:], parts[0])
+        if form.outer:
+            log_excess = values["gamma"] * np.log(total)
+            excess = np.exp(log_excess)
+        loss = excess + values.get("E", 0.0)
+        gain = 1 / loss
+        if form.floor:
+            np.multiply(gain, values["E"], out=jacobian[:, index["E"]])
+        if form.outer:
+            gain *= excess
+            np.multiply(gain, log_excess, out=jacobian[:, index["gamma"]])
+            gain *= values["gamma"] / total
+        jacobian[:, form.floor + len(parts) : len(index) - form.outer - 3 * form.repeats] = 0
+        for term, part, offset in zip(form.terms, parts, offsets, strict=True):
+            share = np.multiply(part, gain, out=jacobian[:, index[term.scale]])
+            if isinstance(term.exponent, str):
+                jacobian[:, index[term.exponent]] -= share * offset * values[term.exponent]
+        for name in REPEAT_COEFFICIENTS * form.repeats:
+            nudged = self._offsets_at({**values, name: values[name] * (1 + _NUDGE)})
+            jacobian[:, index[name]] = sum(
+                jacobian[:, index[term.scale]] * exponent(term, values) * (before - after) / _NUDGE
+                for term, before, after in zip(form.terms, offsets, nudged, strict=True)
+            )
+        return np.log(loss), jacobian
+
+    def coefficients(self, unknowns: FloatArray) -> dict[str, FloatArray]:
+        """The form's own coefficients, each (B,)."""
+        values = self._columns(unknowns)
+        for term, centre in zip(self.form.terms, self._centres, strict=True):
+            log_scale = unknowns[:, self.index[term.scale], None] + exponent(term, values) * centre
+            values[term.scale] = np.exp(np.clip(log_scale, -_LOG_OF_LARGEST, _LOG_OF_LARGEST))
+        return {name: column[:, 0] for name, column in values.items()}
+
+    def starts(self, typical_loss: float) -> FloatArray:
+        """Laws through the middle of the runs, with shallow and steep terms in turn."""
+        form, rows = self.form, []
+        gamma = 1.0 if form.floor else 0.1
+        for first, other in product((0.2, 0.6), repeat=2):
+            floor = typical_loss * (0.3 if first == other == 0.2 else 0.65) * form.floor
+            values = {"E": floor, "gamma": gamma, **PUBLISHED_REPEATS}
+            for term in form.terms:
+                values[term.scale] = (typical_loss - floor) ** (1 / gamma) / len(form.terms)
+                values.setdefault(str(term.exponent), first if term is form.terms[0] else other)
+            rows.append([values[name] for name in self.index])
+        return np.log(rows)
+
+    def _columns(self, unknowns: FloatArray) -> dict[str, Any]:
+        return dict(zip(self.index, np.exp(unknowns).T[..., None], strict=True))
+
+    def _offsets_at(self, values: dict[str, Any]) -> list[FloatArray]:
+        return self._centred(self.form.log_inputs(values, self.runs))
+
+    def _centred(self, log_inputs: list[FloatArray]) -> list[FloatArray]:
+        return [each - centre for each, centre in zip(log_inputs, self._centres, strict=True)]

@@ -1,0 +1,131 @@
+"""Laws and allocation rules from the literature."""
+
+from isocost.laws.allocation import Allocator
+from isocost.laws.law import Law, Surfaces
+from isocost.laws.problem import PUBLISHED_REPEATS
+from isocost.laws.scope import Family, FittedRange
+
+DEFAULT_LAW = "besiroglu"
+
+_FLOPS_PER_PF_DAY = 8.64e19
+_MASSIVE_TEXT = "MassiveText, with DeepMind's SentencePiece tokenizer"
+_CHINCHILLA_RUNS = FittedRange(
+    params=(57e6, 16.2e9),
+    tokens=(0.82e9, 318e9),
+    flops=(1.4e18, 1.3e22),
+    tokens_per_param=(0.46, 340),
+)
+
+
+def _chinchilla(name: str, source: str, **coefficients: float) -> Law:
+    return Law(
+        name=name,
+        source=source,
+        corpus=_MASSIVE_TEXT,
+        fitted_range=_CHINCHILLA_RUNS,
+        members=(Surfaces.of("chinchilla", **coefficients),),
+    )
+
+
+def _gadre(name: str, corpus: str, floor: float, a: float, b: float, eta: float) -> Law:
+    # E + (a·M^η + b·M^−η)·C^−η with M = D/N and C = 6ND has one exponent, 2η, for both terms.
+    coefficients = {"E": floor, "A": a / 6**eta, "B": b / 6**eta, "alpha": 2 * eta}
+    return Law(
+        name=name,
+        source="Gadre et al. 2024, arXiv:2403.08540, refitted by their method",
+        corpus=f"C4 validation after training on {corpus}, with the GPT-NeoX tokenizer",
+        fitted_range=FittedRange(
+            params=(10.6e6, 412e6),
+            tokens=(211e6, 8.2e9),
+            flops=(1.3e16, 2.0e19),
+            tokens_per_param=(20, 320),
+        ),
+        family=Family(vocab=50_432, tied=False, context=2048),
+        members=(Surfaces.of("overtraining", **coefficients),),
+    )
+
+
+_LAWS: tuple[Law | Allocator, ...] = (
+    _chinchilla(
+        "besiroglu",
+        "Besiroglu et al. 2024, arXiv:2404.10102, a refit of the Chinchilla runs",
+        **{"E": 1.8172, "A": 482.01, "B": 2085.43, "alpha": 0.3478, "beta": 0.3658},
+    ),
+    _chinchilla(
+        "hoffmann",
+        "Hoffmann et al. 2022, arXiv:2203.15556, as printed",
+        **{"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.34, "beta": 0.28},
+    ),
+    _chinchilla(
+        "sardana",
+        "Sardana et al. 2024, Beyond Chinchilla-Optimal",
+        **{"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.336, "beta": 0.283},
+    ),
+    Law(
+        name="muennighoff",
+        source="Muennighoff et al. 2023, arXiv:2305.16264",
+        corpus="C4, with the GPT-2 tokenizer",
+        fitted_range=FittedRange(
+            params=(7.1e6, 8.67e9), tokens=(1e8, 900e9), flops=(4.3e15, 9.3e21)
+        ),
+        members=(
+            Surfaces.of(
+                "repeats",
+                **{"E": 1.86914, "A": 520.825, "B": 1487.716},
+                **{"alpha": 0.3526596, "beta": 0.3526596, **PUBLISHED_REPEATS},
+            ),
+        ),
+    ),
+    _gadre("gadre-c4", "C4", 1.5083, 141.28, 189.52, 0.12124),
+    _gadre("gadre-redpajama", "RedPajama", 1.8366, 212.24, 366.69, 0.13643),
+    Law(
+        name="gemstones",
+        source="McLeish et al. 2025, arXiv:2502.06857, fitted to checkpoints with no cooldown",
+        corpus="Dolma, with a vocabulary of 50,304",
+        fitted_range=FittedRange(
+            params=(48e6, 2e9),
+            tokens=(10e9, 350e9),
+            flops=(2.9e18, 4.2e21),
+            tokens_per_param=(5, 7200),
+        ),
+        family=Family(
+            vocab=50_304,
+            tied=False,
+            context=2048,
+            width=(256, 3072),
+            layers=(3, 80),
+            width_per_layer=(3.2, 320),
+        ),
+        members=(
+            Surfaces.of(
+                "shape",
+                **{"E": 1.5345, "A": 441.53, "alpha": 0.36365, "B": 35314, "beta": 0.49351},
+                **{"W": 2.9507, "omega": 0.21958, "H": 0.80357, "eta": 0.47589},
+            ),
+        ),
+    ),
+    Allocator(
+        name="rule-of-20",
+        source="20 tokens per parameter, after Hoffmann et al. 2022, arXiv:2203.15556",
+        fitted_range=_CHINCHILLA_RUNS,
+        scale=120**-0.5,
+        exponent=0.5,
+    ),
+    Allocator(
+        name="llama3",
+        source="D = 0.29936·C^0.53678, refitted to the IsoFLOP curves of arXiv:2407.21783",
+        fitted_range=FittedRange(params=(40e6, 16e9), tokens=(1.5e9, 1e12), flops=(6e18, 1e22)),
+        scale=1 / (6 * 0.29936),
+        exponent=1 - 0.53678,
+    ),
+    Allocator(
+        name="kaplan",
+        source="Kaplan et al. 2020, arXiv:2001.08361; it counts no embedding parameters",
+        counting="non-embedding",
+        fitted_range=FittedRange(params=(768, 1.5e9), tokens=(22e6, 23e9), flops=(1e11, 2.1e20)),
+        scale=1.3e9 / (2 * _FLOPS_PER_PF_DAY) ** 0.73,
+        exponent=0.73,
+    ),
+)
+
+PUBLISHED = {law.name: law for law in _LAWS}
