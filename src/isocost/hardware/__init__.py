@@ -1,0 +1,1 @@
+"""GPUs and prices, layouts, step time, memory, serving and calibration."""

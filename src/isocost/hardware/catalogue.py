@@ -1,0 +1,141 @@
+"""GPUs: their datasheet figures and dated prices, built in or from a user's file."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+from isocost.errors import InputError, unknown_name
+from isocost.files import FilePath
+from isocost.stored import read_settings, validate
+
+GPU_FILE_VARIABLE = "ISOCOST_GPUS"
+
+Family = Literal[
+    "volta", "ampere", "hopper", "blackwell", "blackwell-ultra", "pcie", "cdna", "cpu", "other"
+]
+NumberFormat = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "fp4"]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+_BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|amd|instinct|intel|\b[dh]gx\b|\bhbm\w*")
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", defer_build=True))
+class Gpu:
+    """Link and network rates are for one GPU in one direction."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    family: Family = "other"
+    tflops: Annotated[dict[NumberFormat, Positive], Field(min_length=1)]
+    """Dense peaks."""
+    peak_known: bool = True
+    """False where `tflops` is only a starting point for calibration, so that there is no MFU."""
+    best_matmul: Annotated[float, Field(gt=0, le=1.2)] = 0.75
+    """Share of the peak that the best matmul reaches in a short burst."""
+    memory_gb: Positive
+    memory_gb_per_s: Positive
+    sms: Annotated[int, Field(gt=0)] = 100
+    link_gb_per_s: Positive = 31
+    gpus_per_node: Annotated[int, Field(gt=0)] = 8
+    """GPUs joined by the fast link."""
+    network_gb_per_s: Positive = 12.5
+    price: Positive | None = None
+    """Dollars a GPU-hour."""
+    price_date: str = ""
+    price_source: str = ""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def peak_flops(self, number_format: NumberFormat = "bf16") -> float:
+        """Dense FLOP/s. The two 16-bit formats run at one rate."""
+        same_rate: list[NumberFormat] = ["bf16", "fp16"] if "16" in number_format else []
+        for candidate in (number_format, *same_rate):
+            if candidate in self.tflops:
+                return self.tflops[candidate] * 1e12
+        raise InputError(
+            f"{self.name} has no {number_format} arithmetic. "
+            f"Choose a precision among {', '.join(self.tflops)}, or another GPU."
+        )
+
+    def hourly_price(self, price: float | None = None) -> float:
+        """The price that the user gave, or else the catalogue's."""
+        chosen = self.price if price is None else price
+        if chosen is None:
+            raise InputError(f"No price is listed for {self.name}. Give --price, per GPU-hour.")
+        return chosen
+
+
+def _words(name: str) -> frozenset[str]:
+    text = _BRAND_WORDS.sub(" ", name.lower().replace("_", " "))
+    text = re.sub(r"(\d) ?gi?b?\b", r"\1gb", re.sub(r"sxm\d", "sxm", text))
+    return frozenset(re.findall(r"[^\W_]+", text)) or frozenset([name.lower()])
+
+
+def match_gpu(name: str, gpus: Iterable[Gpu]) -> Gpu | None:
+    """The GPU of that name, or else the first with an alias in `name` and no word against it."""
+    asked, by_alias = _words(name), None
+    for gpu in gpus:
+        spellings = [_words(each) for each in (gpu.name, *gpu.aliases)]
+        if asked == spellings[0]:
+            return gpu
+        if any(each <= asked for each in spellings) and asked <= frozenset().union(*spellings):
+            by_alias = by_alias or gpu
+    return by_alias
+
+
+def _with_file(gpus: dict[str, Gpu], path: FilePath) -> dict[str, Gpu]:
+    listed = dict(gpus)
+    for name, entry in read_settings(path).items():
+        if not isinstance(entry, dict):
+            raise InputError(f"{path}: {name} is outside any GPU. Put it under a line like [h100].")
+        known = match_gpu(name, gpus.values())
+        settings: dict[str, Any] = asdict(known) if known else {"name": name}
+        if "price" in entry:
+            settings |= {"price_date": "", "price_source": str(path)}
+        if known and isinstance(entry.get("tflops"), dict):
+            entry["tflops"] = known.tflops | entry["tflops"]
+        if "price_date" in entry:
+            entry["price_date"] = str(entry["price_date"])
+        gpu = validate(Gpu, settings | entry, f"{path} [{name}]")
+        listed[gpu.name] = gpu
+    return listed
+
+
+@cache
+def _built_in() -> dict[str, Gpu]:
+    entries = read_settings(Path(__file__).with_name("gpus.toml"))
+    return {name: Gpu(name=name, **entry) for name, entry in entries.items()}
+
+
+def load_catalogue(gpu_file: FilePath | None = None) -> list[Gpu]:
+    """The built-in GPUs, changed and added to by `gpu_file` or the file in $ISOCOST_GPUS."""
+    path = gpu_file or os.environ.get(GPU_FILE_VARIABLE)
+    return list((_with_file(_built_in(), path) if path else _built_in()).values())
+
+
+def find_gpu(name: str, gpu_file: FilePath | None = None, *, extra: Iterable[Gpu] = ()) -> Gpu:
+    """A GPU by name or alias. `extra` are those known only from a profile."""
+    gpus = [*load_catalogue(gpu_file), *extra]
+    if gpu := match_gpu(name, gpus):
+        return gpu
+    fix = "Describe another in a --gpu-file, or measure it and pass `calibrate`'s --profile."
+    raise unknown_name("GPU", name, (each.name for each in gpus), fix)
+
+
+def device_peak_flops(device_name: str) -> float | None:
+    """Dense 16-bit FLOP/s for a name as CUDA reports it, or None where that is not known."""
+    gpu = match_gpu(device_name, load_catalogue())
+    return gpu.peak_flops() if gpu and gpu.peak_known else None
+
+
+def mfu(tokens_per_s: Any, flops_per_token: Any, gpus: Any, peak_flops: float | None) -> Any:
+    """Model FLOPs as a share of the GPUs' dense 16-bit peak, or None with no known peak."""
+    return None if peak_flops is None else tokens_per_s * flops_per_token / (gpus * peak_flops)
