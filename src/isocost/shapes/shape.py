@@ -4,7 +4,7 @@ The counts use arithmetic alone, with no branches. They are exact integers for o
 the same code counts thousands of shapes at once in a `ShapeArrays`.
 """
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Generic, TypeVar
 
 from isocost.errors import InputError
@@ -56,6 +56,8 @@ class Dimensions(Generic[Count, Flag]):
     top_k: Count = _ONE
     shared_ffn: Count = _ZERO
     """Summed inner width of the experts that every token visits."""
+    shared_gate: Flag = _NO
+    """A learned gate scales the shared experts' output (Qwen 2)."""
     dense_layers: Count = _ZERO
     """Layers of a mixture that have one feed-forward of `dense_ffn` in place of experts."""
     dense_ffn: Count = _ZERO
@@ -115,7 +117,8 @@ class Dimensions(Generic[Count, Flag]):
 
     @property
     def router_params(self) -> Count:
-        return (self.experts > 1) * (self.layers - self.dense_layers) * self.experts * self.width
+        outputs = (self.experts > 1) * self.experts + self.shared_gate
+        return (self.layers - self.dense_layers) * outputs * self.width
 
     @property
     def head_weights(self) -> Count:
@@ -165,8 +168,11 @@ class Dimensions(Generic[Count, Flag]):
 class Shape(Dimensions[int, bool]):
     """One model. `make_shape` fills in the usual choices."""
 
+    caveat: str = field(default="", compare=False)
+    """How this differs from the checkpoint whose config it was read from."""
+
     def __post_init__(self) -> None:
-        for item in fields(self):
+        for item in fields(Dimensions):
             least = 1 if item.default is MISSING else 0
             size = getattr(self, item.name)
             if not least <= size <= MAX_DIMENSION:
@@ -185,7 +191,7 @@ class Shape(Dimensions[int, bool]):
     def name(self) -> str:
         return f"{self.width}x{self.layers}"
 
-    def to_dict(self) -> dict[str, int | bool]:
+    def to_dict(self) -> dict[str, Any]:
         """The main sizes, and any other that differs from its default."""
         return {
             item.name: getattr(self, item.name)
@@ -196,12 +202,19 @@ class Shape(Dimensions[int, bool]):
     def describe(self) -> str:
         """The shape in words, for output that must show what was assumed."""
         grouped = f" ({self.kv_heads} key-value)" if self.kv_heads != self.heads else ""
-        mixture = f", {self.top_k} of {self.experts} experts" if self.experts > 1 else ""
-        return (
-            f"{self.width} × {self.layers}, {self.heads} heads of {self.head_dim}{grouped}, "
-            f"{'gated' if self.gated else 'plain'} feed-forward {self.ffn}{mixture}, "
-            f"{'tied' if self.tied else 'untied'} vocabulary {self.vocab:,}"
-        )
+        parts = [
+            f"{self.width} × {self.layers}",
+            f"{self.heads} heads of {self.head_dim}{grouped}",
+            self.kv_rank and f"latent attention of rank {self.kv_rank}",
+            self.windowed_layers and f"window {self.window:,} in {self.windowed_layers} layers",
+            f"{'gated' if self.gated else 'plain'} feed-forward {self.ffn}",
+            self.experts > 1 and f"{self.top_k} of {self.experts} experts",
+            self.shared_ffn and f"shared experts of {self.shared_ffn}",
+            self.dense_layers and f"{self.dense_layers} dense layers of {self.dense_ffn}",
+            f"{'tied' if self.tied else 'untied'} vocabulary {self.vocab:,}",
+            self.caveat,
+        ]
+        return ", ".join(str(part) for part in parts if part)
 
 
 def size_step(size: float, *, largest: int) -> int:
