@@ -30,11 +30,15 @@ def protecting_inputs() -> Iterator[None]:
 
 def input_file(path: FilePath, *, max_bytes: int = MAX_SETTINGS_BYTES) -> Path:
     """Admit a file that a user named: it exists and is within `max_bytes`."""
-    file = Path(path).expanduser()
+    try:
+        file = Path(path).expanduser()
+        size = file.stat().st_size
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist. Check the path.") from error
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot open {path}: {error}. Check the path.") from error
     if not file.is_file():
-        problem = "is not a file" if file.exists() else "does not exist"
-        raise InputError(f"{path} {problem}. Check the path.")
-    size = file.stat().st_size
+        raise InputError(f"{path} is not a file. Check the path.")
     if size > max_bytes:
         raise InputError(
             f"{path} holds {format_count(size)} bytes, past the limit of "

@@ -51,6 +51,13 @@ def _as_flag(parameter: inspect.Parameter, documented: dict[str, str]) -> inspec
         allow_leading_hyphen=is_flag and typed is str and float in _alternatives(hint),
         show_default=bool(parameter.default) and parameter.default is not parameter.empty,
     )
+    if parameter.default is None:
+        typed = typed | None
+    elif parameter.default is not parameter.empty and typed not in (bool, int, float):
+        # Defaults are checked against the flag's type, which is text.
+        default = parameter.default
+        as_text = list(map(str, default)) if isinstance(default, tuple | list) else str(default)
+        parameter = parameter.replace(default=as_text)
     if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
         kind = inspect.Parameter.POSITIONAL_ONLY
     return parameter.replace(annotation=Annotated[typed, settings], kind=kind)

@@ -61,6 +61,7 @@ def count_model(shape: Shape, context: int, convention: Convention = "palm") -> 
         flops_per_token=flops[convention],
         times_6n=flops[convention] / flops["6n"],
         conventions=flops,
+        warnings=(f"Counted {shape.caveat}.",) if shape.caveat else (),
     )
 
 
