@@ -51,7 +51,9 @@ def parameters(module):
 
 def windows(config):
     """The window of each windowed layer, as transformers' config has them."""
-    if config.model_type in ("llama", "gemma", "olmo", "olmo2", "gpt2", "gpt_neox", "deepseek_v3"):
+    if config.model_type.startswith(("llama", "arcee", "olmo", "gpt", "deepseek")):
+        return []
+    if config.model_type == "gemma":
         return []
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return (

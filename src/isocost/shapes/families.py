@@ -100,6 +100,10 @@ def _llama(config: Config) -> Shape:
     return _biased_decoder(config, ffn_bias=config.flag("mlp_bias"))
 
 
+def _arcee(config: Config) -> Shape:
+    return replace(_llama(config), gated=False)
+
+
 def _mistral(config: Config) -> Shape:
     shape = _decoder(config)
     return _with_layer_types(shape, config, shape.layers)
@@ -260,6 +264,7 @@ _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096}
 # The defaults are those of the configuration classes in transformers 5.27.
 FAMILIES = {
     "llama": Family(_llama, _defaults(4096, 32, 11008, 32, None, 32_000)),
+    "arcee": Family(_arcee, _defaults(2560, 32, 18432, 32, None, 32_000)),
     "mistral": Family(_mistral, _defaults(4096, 32, 14336, 32, 8, 32_000, sliding_window=4096)),
     "mixtral": Family(
         _mixtral,
