@@ -22,15 +22,18 @@ from isocost.recipes.sections import (
     Settings,
 )
 from isocost.shapes.flops import flops_per_token
-from isocost.shapes.shape import Shape, make_shape
+from isocost.shapes.shape import Dimensions, Shape, make_shape
 
-_SIZE_TYPES = {item.name: bool if isinstance(item.default, bool) else int for item in fields(Shape)}
+_SIZE_TYPES = {
+    item.name: bool if isinstance(item.default, bool) else int for item in fields(Dimensions)
+}
 
 
 def _read_shape(sizes: Any) -> Any:
     """A table of sizes, with the usual choice for each one left out."""
     if not isinstance(sizes, Mapping):
         return sizes
+    sizes = {name: size for name, size in sizes.items() if name != "caveat"}
     for name in sizes.keys() - _SIZE_TYPES.keys():
         raise unknown_name("size", name, _SIZE_TYPES)
     if not {"width", "layers"} <= sizes.keys():
@@ -44,6 +47,8 @@ def _read_shape(sizes: Any) -> Any:
 
 class Recipe(Settings):
     name: str | None = None
+    shape_name: str | None = None
+    """What tables call the shape, such as `deep`. Default: WIDTHxLAYERS."""
     tokens: Count
     """Training tokens, rounded up to whole steps."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
@@ -65,6 +70,10 @@ class Recipe(Settings):
                 f"of {self.steps:,} steps. Shorten the warm-up or the cooldown, or raise tokens."
             )
         return self
+
+    @property
+    def shape_label(self) -> str:
+        return self.shape_name or self.shape.name
 
     @property
     def batch_tokens(self) -> int:
@@ -93,6 +102,16 @@ class Recipe(Settings):
         if self.schedule.kind == "cosine":
             return self.warmup_steps
         return self.steps - round(self.schedule.cooldown * self.steps)
+
+    def branch_step(self, tokens: int) -> int:
+        """The step at which a run like this one, but of `tokens`, parts from it."""
+        if self.schedule.kind != "wsd" or self.schedule.warmup_steps is None:
+            raise InputError(
+                'Runs of different lengths share a trunk only with kind = "wsd" and a fixed '
+                "warmup_steps. Set both under [schedule]."
+            )
+        other = self.model_copy(update={"tokens": tokens})
+        return min(self.decay_start, other.decay_start)
 
     def changed(self, **settings: Any) -> "Recipe":
         """A checked copy. A dict updates its section: `changed(optimizer={"lr": 1e-3})`."""

@@ -8,6 +8,8 @@ from isocost.shapes.flops import DEFAULT_CONTEXT
 from isocost.units import parse_count
 
 DEFAULT_CORPUS = "stdlib"
+NORM_EPS = 1e-5
+ROTARY_BASE = 10_000
 
 OptimizerName = Literal["adamw", "muon"]
 Precision = Literal["auto", "fp32", "bf16", "fp8"]

@@ -1,0 +1,149 @@
+"""`prepare`, `train` and `bench`. PyTorch is imported only once it is needed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+from isocost.api.command import command, pick
+from isocost.errors import InputError, require_extra
+from isocost.files import FilePath, write_output
+from isocost.recipes.recipe import Recipe
+from isocost.recipes.sections import DEFAULT_CORPUS
+from isocost.recipes.toml import read_recipe
+from isocost.runs.journal import JournalEntry
+from isocost.shapes.named import Model, ShapeOptions
+from isocost.training.corpus import DEFAULT_HELD_OUT, corpus_vocab
+from isocost.training.outcome import TrainedRun
+from isocost.training.preparing import PreparedCorpus, prepare_corpus
+from isocost.training.progress import progress_bar
+from isocost.training.speeds import Benchmark, speed_table_text
+from isocost.training.text import find_text
+from isocost.training.workloads import BenchOptions, StepOptions, bench_recipes
+from isocost.units import Quantity, format_count, format_loss, parse_count, parse_quantity
+
+_BPE_VOCAB = 8192
+
+
+@command("prepare")
+def prepare(
+    text: FilePath | Sequence[FilePath] = DEFAULT_CORPUS,
+    *,
+    out: FilePath = "corpus",
+    tokenizer: str = "bytes",
+    vocab: Quantity | None = None,
+    held_out: float = DEFAULT_HELD_OUT,
+    max_tokens: Quantity | None = None,
+    field: str = "text",
+    pattern: str = "*",
+) -> PreparedCorpus:
+    """Turn text into token shards with a held-out split.
+
+    Args:
+        text: Text, JSONL or Parquet files, folders, stdlib (Python's own source), or a Hugging
+            Face dataset as hf:OWNER/NAME or hf:OWNER/NAME:SUBSET.
+        out: A new folder for the shards.
+        tokenizer: bytes, bpe (trained on this text), a tokenizer.json, or a hub name such as
+            openai-community/gpt2.
+        vocab: Size of the BPE to train. Default: 8,192.
+        held_out: Share of the text kept for validation.
+        max_tokens: Stop after this many tokens, such as 10B.
+        field: The field or column that holds a record's text.
+        pattern: Which files of a folder to read, such as '*.py'.
+    """
+    if not 0 < held_out <= 0.5:
+        raise InputError(f"--held-out is {held_out}. Give a share above 0 and up to 0.5.")
+    if vocab is not None and tokenizer.lower() != "bpe":
+        raise InputError(
+            f"{tokenizer} has its own vocabulary. Drop --vocab, or use --tokenizer bpe."
+        )
+    return prepare_corpus(
+        find_text([text] if isinstance(text, str | Path) else text, pattern, field),
+        Path(out).expanduser(),
+        tokenizer=tokenizer,
+        bpe_vocab=_BPE_VOCAB if vocab is None else parse_count(vocab, "--vocab"),
+        held_out=held_out,
+        max_tokens=None if max_tokens is None else parse_count(max_tokens, "--max-tokens"),
+    )
+
+
+@command("train")
+def train(
+    run: FilePath | Recipe,
+    *,
+    out: FilePath,
+    keep_for: Sequence[Quantity] = (),
+    trunk: FilePath | None = None,
+) -> TrainedRun | None:
+    """Train one model, or resume it. Under torchrun, only the first process returns a result.
+
+    Args:
+        run: A recipe's TOML file.
+        out: The run's folder, for its journal and checkpoints.
+        keep_for: Keep the checkpoints from which runs of these lengths, in tokens, would cool.
+        trunk: Start from a checkpoint that this other run kept, and skip the steps they share.
+    """
+    require_extra("torch", extra="train", purpose="Training")
+    recipe = run if isinstance(run, Recipe) else read_recipe(run, corpus_vocab)
+    keep_steps = [recipe.branch_step(parse_count(each, "--keep-for")) for each in keep_for]
+    from isocost.training.run import train_run
+
+    with progress_bar(recipe.steps) as show:
+
+        def watch(entry: JournalEntry) -> None:
+            loss = f", loss {format_loss(entry.train_loss)}" if entry.train_loss else ""
+            speed = f", {format_count(entry.tokens_per_s)} tokens/s" if entry.tokens_per_s else ""
+            show(entry.step, f"step {entry.step:,} of {recipe.steps:,}{loss}{speed}")
+
+        return train_run(recipe, out, watch=watch, keep_steps=keep_steps, trunk=trunk)
+
+
+@command("bench")
+def bench(
+    models: Model | Recipe | Sequence[Model | Recipe],
+    *,
+    output: FilePath | None = None,
+    warmup: int = 1,
+    steps: int | None = None,
+    repeats: int = 5,
+    breakdown: bool = True,
+    **options: Unpack[BenchOptions],
+) -> Benchmark | None:
+    """Time the real training step. Under torchrun, only the first process returns a result.
+
+    Args:
+        models: Each a WIDTHxLAYERS, a config.json, a hub name or a recipe's TOML file. Put NAME=
+            in front to name its shape in the table.
+        output: Write a speed table here, for `calibrate` and `compare`.
+        warmup: Untimed steps, after those that compile.
+        steps: Timed steps in a repeat. Default: two seconds' worth on a GPU.
+        repeats: Timed spans for each model.
+        breakdown: Profile one more step, to show the share of each kind of kernel.
+    """
+    require_extra("torch", extra="train", purpose="Timing a step")
+    warmup = int(parse_quantity(warmup, "--warmup", allow_zero=True))
+    steps = None if steps is None else parse_count(steps, "--steps")
+    repeats = parse_count(repeats, "--repeats")
+    from isocost.training.devices import versions
+    from isocost.training.timing import measure_speed
+    from isocost.training.world import has_gpu, is_leader, process_count
+
+    recipes = bench_recipes(
+        models if isinstance(models, Sequence) and not isinstance(models, str) else [models],
+        pick(StepOptions, options),
+        pick(ShapeOptions, options),
+        processes=process_count(),
+        has_gpu=has_gpu(),
+    )
+    rows = []
+    with progress_bar(len(recipes)) as show:
+        for recipe in recipes:
+            show(len(rows), f"timing {recipe.shape_label}")
+            rows.append(
+                measure_speed(
+                    recipe, warmup=warmup, steps=steps, repeats=repeats, breakdown=breakdown
+                )
+            )
+            # After each model, so that one that runs out of memory does not lose the others.
+            if output is not None and is_leader():
+                write_output(output, speed_table_text(rows))
+    return Benchmark(rows=tuple(rows), versions=versions()) if is_leader() else None

@@ -1,0 +1,1 @@
+"""The PyTorch trainer: data, model, step, checkpoints, sharding and timing."""

@@ -1,0 +1,172 @@
+"""The decoder, written for one device. Weights are fp32, and are cast where they are used."""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from isocost.errors import InputError
+from isocost.recipes.sections import NORM_EPS, ROTARY_BASE
+from isocost.shapes.shape import Dimensions, Shape
+from isocost.training.loss import SummedLoss
+
+_MAIN_SIZES = ("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab")
+_BUILT = (*_MAIN_SIZES, "gated", "tied", "qk_norm")
+
+
+def check_buildable(shape: Shape) -> None:
+    """Refuse a shape that the decoder would only resemble."""
+    others = (item for item in fields(Dimensions) if item.name not in _BUILT)
+    if unbuilt := [item.name for item in others if getattr(shape, item.name) != item.default]:
+        raise InputError(
+            f"The trainer builds dense Llama-style decoders, and this shape sets "
+            f"{', '.join(unbuilt)}. Give a shape that uses only {', '.join(_BUILT)}."
+        )
+    if shape.head_dim % 2:
+        raise InputError(f"head_dim is {shape.head_dim}. Rotary positions need an even number.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardSettings:
+    context: int
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    branch_scale: float = 1.0
+    logit_scale: float = 1.0
+    recompute: bool = False
+
+
+def _weight(*sizes: int) -> nn.Parameter:
+    """Holds no memory until the model has been sharded."""
+    return nn.Parameter(torch.empty(sizes, device="meta"))
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False, device="meta")
+
+    def reset_parameters(self) -> None:
+        """Weights get their values after sharding."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight.to(x.dtype))
+
+
+class Norm(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.gain = _weight(size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], self.gain.to(x.dtype), NORM_EPS)
+
+
+def rotary_table(context: int, head_dim: int) -> Tensor:
+    """Cosines and signed sines, as [2, context, 1, head_dim]."""
+    frequencies = ROTARY_BASE ** -(torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)
+    angles = torch.arange(context, dtype=torch.float64)[:, None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).float()
+
+
+def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """Turn each number in the first half of a head with its partner in the second."""
+    partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return torch.addcmul(x * rotary[0], partners, rotary[1]).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        self.group = shape.heads // shape.kv_heads
+        # Rows hold each key-value head with its queries, so that they can be split among devices.
+        self.qkv = Linear(shape.width, shape.query_width + shape.kv_cache_width)
+        self.query_norm = Norm(shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.key_norm = Norm(shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.out = Linear(shape.query_width, shape.width)
+
+    def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
+        grouped = self.qkv(x).unflatten(-1, (-1, self.group + 2, self.head_dim))
+        query, key, value = (part.flatten(2, 3) for part in grouped.split([self.group, 1, 1], 3))
+        mixed = functional.scaled_dot_product_attention(
+            _rotate(self.query_norm(query), rotary).transpose(1, 2),
+            _rotate(self.key_norm(key), rotary).transpose(1, 2),
+            value.transpose(1, 2),
+            is_causal=True,
+            enable_gqa=self.group > 1,
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate = Linear(shape.width, shape.ffn) if shape.gated else None
+        self.up = Linear(shape.width, shape.ffn)
+        self.out = Linear(shape.ffn, shape.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.out(functional.gelu(self.up(x)))
+        return self.out(functional.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, settings: ForwardSettings) -> None:
+        super().__init__()
+        self.branch_scale, self.recompute = settings.branch_scale, settings.recompute
+        self.attention_norm = Norm(shape.width)
+        self.attention = Attention(shape)
+        self.ffn_norm = Norm(shape.width)
+        self.ffn = FeedForward(shape)
+
+    def _branches(self, x: Tensor, rotary: Tensor) -> Tensor:
+        x = x.add(self.attention(self.attention_norm(x), rotary), alpha=self.branch_scale)
+        return x.add(self.ffn(self.ffn_norm(x)), alpha=self.branch_scale)
+
+    def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(
+                self._branches, x, rotary, use_reentrant=False, preserve_rng_state=False
+            )
+        return self._branches(x, rotary)
+
+
+class Decoder(nn.Module):
+    """All of a model, or the `layers` of it that make one pipeline stage."""
+
+    def __init__(
+        self, shape: Shape, settings: ForwardSettings, layers: range | None = None
+    ) -> None:
+        super().__init__()
+        layers = range(shape.layers) if layers is None else layers
+        self.settings = settings
+        self.starts, self.ends = layers.start == 0, layers.stop == shape.layers
+        has_table = self.starts or (self.ends and shape.tied)
+        self.embedding = _weight(shape.vocab, shape.width) if has_table else None
+        self.blocks = nn.ModuleDict({str(layer): Block(shape, settings) for layer in layers})
+        self.norm = Norm(shape.width) if self.ends else nn.Identity()
+        self.head = _weight(shape.vocab, shape.width) if self.ends and not shape.tied else None
+        self.loss = SummedLoss()
+        self.rotary = rotary_table(settings.context, shape.head_dim).to(settings.device)
+
+    def features(self, x: Tensor) -> Tensor:
+        """From tokens or an earlier stage's output, to the input of the head or the next stage."""
+        if self.starts and self.embedding is not None:
+            x = functional.embedding(x, self.embedding).to(self.settings.dtype)
+        for block in self.blocks.values():
+            x = block(x, self.rotary)
+        x = self.norm(x)
+        scale = self.settings.logit_scale
+        return x * scale if self.ends and scale != 1 else x
+
+    def forward(self, x: Tensor, targets: Tensor) -> Tensor:
+        """The loss summed over `targets`, or the next stage's input."""
+        x = self.features(x)
+        if not self.ends:
+            return x
+        head = self.embedding if self.head is None else self.head
+        return self.loss(x.flatten(0, 1), head, targets.flatten())

@@ -1,0 +1,195 @@
+"""Documents, streamed from files, folders and Hugging Face datasets."""
+
+import gzip
+import io
+import json
+import os
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import IO, Any
+
+from isocost.errors import InputError, require_extra
+from isocost.files import FilePath
+from isocost.recipes.sections import DEFAULT_CORPUS
+
+DATASET_PREFIX = "hf:"
+PIECE_CHARACTERS = 32_768
+MAX_RECORD_CHARACTERS = 100_000_000
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A document, or a part of a long one."""
+
+    text: str
+    ends_document: bool
+
+
+@dataclass
+class TextSource:
+    """Can be read more than once. `bytes_read` and `skipped` describe the latest pass."""
+
+    files: Sequence[Path]
+    datasets: Sequence[str] = ()
+    text_field: str = "text"
+    named: frozenset[Path] = frozenset()
+    """Files that the user named, which may not be skipped as those in a folder may."""
+    bytes_read: int = 0
+    skipped: list[Path] = field(default_factory=list)
+
+    @property
+    def total_bytes(self) -> int | None:
+        return None if self.datasets else sum(file.stat().st_size for file in self.files)
+
+    def __iter__(self) -> Iterator[Piece]:
+        self.bytes_read, self.skipped = 0, []
+        for file in self.files:
+            try:
+                yield from self._read_file(file)
+            except UnicodeError as error:
+                if file in self.named:
+                    raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+                self.skipped.append(file)
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise InputError(f"{file} is damaged: {error}. Fetch it again.") from error
+        for name in self.datasets:
+            for piece in self._split_records(_dataset_records(name), name):
+                self.bytes_read += len(piece.text)
+                yield piece
+
+    def _read_file(self, file: Path) -> Iterator[Piece]:
+        name = file.name.lower()
+        before = self.bytes_read
+        with file.open("rb") as raw:
+            if name.endswith(".parquet"):
+                pieces = self._split_records(_parquet_records(raw, file, self.text_field), file)
+            elif name.endswith((".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz", ".json.gz")):
+                pieces = self._split_records(_json_records(_as_text(raw, name), file), file)
+            else:
+                pieces = _split_text(_as_text(raw, name))
+            for piece in pieces:
+                self.bytes_read = max(self.bytes_read, before + raw.tell())
+                yield piece
+        self.bytes_read = before + file.stat().st_size
+
+    def _split_records(self, records: Iterable[Any], source: FilePath) -> Iterator[Piece]:
+        for number, record in enumerate(records, start=1):
+            fields = record if isinstance(record, Mapping) else {}
+            text = fields.get(self.text_field, 0)
+            if not isinstance(text, str | None):
+                raise InputError(
+                    f"Record {number} of {source} has no text in {self.text_field!r}. Its fields "
+                    f"are: {', '.join(fields) or 'none'}. Name the right one with --field."
+                )
+            # JSON can spell half a surrogate pair, which no tokenizer takes.
+            text = (text or "").encode(errors="replace").decode()
+            for start in range(0, len(text), PIECE_CHARACTERS):
+                end = start + PIECE_CHARACTERS
+                yield Piece(text[start:end], end >= len(text))
+
+
+def _as_text(raw: IO[bytes], name: str) -> IO[str]:
+    unpacked: Any = gzip.GzipFile(fileobj=raw) if name.endswith(".gz") else raw
+    return io.TextIOWrapper(unpacked, encoding="utf-8-sig")
+
+
+def _split_text(stream: IO[str]) -> Iterator[Piece]:
+    """Cut at line ends, where a cut hardly changes the tokens."""
+
+    def read() -> str:
+        text = stream.read(PIECE_CHARACTERS) + stream.readline(PIECE_CHARACTERS)
+        if "\0" in text:
+            raise UnicodeError
+        return text
+
+    text = read()
+    while text:
+        following = read()
+        yield Piece(text, not following)
+        text = following
+
+
+def _json_records(stream: IO[str], file: Path) -> Iterator[Any]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARACTERS), ""), 1):
+        try:
+            record = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"Line {number} of {file} is not one JSON object of under "
+                f"{MAX_RECORD_CHARACTERS:,} characters. Mend or remove it."
+            ) from error
+        if record is not None:
+            yield record
+
+
+def _parquet_records(raw: IO[bytes], file: Path, text_field: str) -> Iterator[Any]:
+    require_extra("pyarrow", extra="parquet", purpose=f"Reading {file}")
+    from pyarrow import ArrowException, parquet
+
+    try:
+        table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        columns = [text_field] if text_field in table.schema_arrow.names else None
+        for batch in table.iter_batches(batch_size=256, columns=columns):
+            yield from batch.to_pylist()
+    except ArrowException as error:
+        raise InputError(f"{file} is not a readable Parquet file: {error}") from error
+
+
+def _dataset_records(name: str) -> Iterator[Any]:
+    """The training split of `hf:OWNER/NAME` or `hf:OWNER/NAME:SUBSET`."""
+    require_extra("datasets", extra="datasets", purpose=f"Reading {name}")
+    from datasets import load_dataset
+
+    path, _, subset = name.removeprefix(DATASET_PREFIX).partition(":")
+    try:
+        yield from load_dataset(path, subset or None, split="train", streaming=True)
+    except Exception as error:  # The hub, its HTTP client and each file format raise their own.
+        raise InputError(
+            f"Cannot read {name}: {error} Check the name and the network, or download its files "
+            "and name those."
+        ) from error
+
+
+def _walk(folder: Path, pattern: str, leave_out: Sequence[str] = ()) -> list[Path]:
+    """In a fixed, scrambled order, so that the first files are a fair sample of all."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        unwanted = ("__pycache__", *leave_out)
+        folders[:] = [name for name in folders if name[0] != "." and name not in unwanted]
+        found += [Path(parent, name) for name in names if name[0] != "." and fnmatch(name, pattern)]
+
+    def position(file: Path) -> tuple[int, bytes]:
+        name = os.fsencode(file.relative_to(folder).as_posix())
+        return zlib.crc32(name), name
+
+    return sorted(filter(Path.is_file, found), key=position)
+
+
+def find_text(
+    names: Sequence[FilePath], pattern: str = "*", text_field: str = "text"
+) -> TextSource:
+    """`names` are files, folders, `stdlib` or datasets. `pattern` picks files within folders."""
+    files: list[Path] = []
+    datasets, named = [], set()
+    for name in map(str, names):
+        path = Path(name).expanduser().resolve()
+        if name == DEFAULT_CORPUS:
+            stdlib = Path(sysconfig.get_path("stdlib"))
+            files += _walk(stdlib, "*.py", leave_out=("site-packages", "dist-packages"))
+        elif name.startswith(DATASET_PREFIX):
+            datasets.append(name)
+        elif path.is_dir():
+            files += _walk(path, pattern)
+        elif path.is_file():
+            files.append(path)
+            named.add(path)
+        else:
+            raise InputError(
+                f"{name} does not exist. Name a file, a folder, {DEFAULT_CORPUS}, or a Hugging "
+                f"Face dataset as {DATASET_PREFIX}OWNER/NAME."
+            )
+    return TextSource(list(dict.fromkeys(files)), datasets, text_field, frozenset(named))

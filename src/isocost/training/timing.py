@@ -1,0 +1,103 @@
+"""Timing the real training step."""
+
+import math
+import time
+from collections.abc import Callable
+from itertools import cycle
+from statistics import fmean, stdev
+
+import numpy as np
+
+from isocost.estimate import QUANTILES, Estimate
+from isocost.recipes.recipe import Recipe
+from isocost.training.devices import explaining_memory, peak_memory_gb, plan_execution, synchronize
+from isocost.training.kernels import kernel_seconds, time_shares
+from isocost.training.speeds import MeasuredSpeed
+from isocost.training.trainer import Trainer
+from isocost.training.world import World, join_world
+
+# A GPU's clock settles only after a second or two under load.
+_SECONDS_PER_REPEAT = {"cuda": 2.0, "cpu": 0.4}
+_DISTINCT_BATCHES = 8
+# Real updates, too small to blow up: the values in a matmul change the power that it draws.
+_RATE_FACTOR = 0.01
+
+
+def _timed(step: Callable[[], object], count: int, world: World) -> float:
+    """Seconds a step, as one span between synchronisations. The slowest process sets it."""
+    synchronize(world.device)
+    world.largest(0)
+    started = time.perf_counter()
+    for _ in range(count):
+        step()
+    synchronize(world.device)
+    return world.largest(time.perf_counter() - started) / count
+
+
+def time_steps(
+    step: Callable[[], object], world: World, *, warmup: int, steps: int | None, repeats: int
+) -> list[float]:
+    """Seconds a step in each repeat. With no `steps`, a repeat lasts a second or two."""
+    _timed(step, warmup, world)
+    if steps is None:
+        steps = math.ceil(_SECONDS_PER_REPEAT[world.device.type] / _timed(step, 1, world))
+        if steps > 1:
+            _timed(step, steps, world)
+    return [_timed(step, steps, world) for _ in range(repeats)]
+
+
+def next_repeat(rates: list[float]) -> Estimate:
+    """The mean rate, and the range in which one more repeat would fall."""
+    from scipy.special import stdtrit
+
+    mean = fmean(rates)
+    if len(rates) < 2:
+        return Estimate(mean)
+    spread = stdev(map(math.log, rates)) * math.sqrt(1 + 1 / len(rates))
+    factor = math.exp(stdtrit(len(rates) - 1, QUANTILES[1]) * spread)
+    return Estimate(mean, mean / factor, mean * factor)
+
+
+def measure_speed(
+    recipe: Recipe,
+    *,
+    warmup: int = 1,
+    steps: int | None = None,
+    repeats: int = 5,
+    breakdown: bool = True,
+) -> MeasuredSpeed:
+    """Copying a batch of random tokens in, both passes, clipping and the update.
+
+    `warmup` steps follow those that compile.
+    """
+    world = join_world(recipe)
+    execution = plan_execution(recipe, world)
+    with explaining_memory(recipe, execution, "--micro-batch"):
+        trainer = Trainer(recipe, world, execution)
+        size = (recipe.batch.sequences // world.replicas, recipe.data.context + 1)
+        random = np.random.default_rng(world.replica)
+        batches = cycle(random.integers(recipe.shape.vocab, size=(_DISTINCT_BATCHES, *size)))
+
+        def step() -> None:
+            trainer.step(next(batches), _RATE_FACTOR)
+
+        warmup += trainer.unsteady_steps
+        seconds = time_steps(step, world, warmup=warmup, steps=steps, repeats=repeats)
+        memory_gb = peak_memory_gb(world)
+        shares = (
+            time_shares(kernel_seconds(step, world.device), fmean(seconds)) if breakdown else {}
+        )
+    rates = [recipe.batch_tokens / each for each in seconds]
+    return MeasuredSpeed(
+        shape=recipe.shape_label,
+        params=recipe.shape.total_params,
+        tokens_per_s=next_repeat(rates),
+        mfu=execution.mfu(recipe, fmean(rates)),
+        peak_memory_gb=memory_gb,
+        repeats=tuple(rates),
+        breakdown=shares,
+        context=recipe.data.context,
+        global_batch=recipe.batch.sequences,
+        execution=execution,
+        recipe=recipe,
+    )

@@ -1,0 +1,97 @@
+"""The training step. `train` and `bench` both run this one."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from isocost.recipes.recipe import Recipe
+from isocost.training.batches import Indices
+from isocost.training.devices import check_state_fits, release_memory
+from isocost.training.execution import Execution
+from isocost.training.graphs import STEPS_BEFORE_CAPTURE, GraphedStep
+from isocost.training.loss import IGNORED
+from isocost.training.optimizer import WeightUpdater
+from isocost.training.passes import Accumulation, Pipeline
+from isocost.training.sharding import build_model, check_trainable
+from isocost.training.shards import settled_gradient
+from isocost.training.world import World
+
+_FASTEST_ATTENTION_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, world: World, execution: Execution) -> None:
+        check_trainable(recipe)
+        check_state_fits(recipe, world)
+        release_memory(world.device)
+        self.world, self.execution = world, execution
+        self.model = build_model(recipe, world, execution)
+        self._weights = dict(self.model.named_parameters())
+        self.updater = WeightUpdater(self._weights, recipe, world, self.model.settings.dtype)
+        passes = Pipeline if world.stages > 1 else Accumulation
+        self._passes = passes(self.model, recipe, world, execution)
+        self._graphed = GraphedStep(self.learn) if execution.cuda_graphs else None
+
+    @property
+    def unsteady_steps(self) -> int:
+        """The first steps of a process compile, record or allocate, and say nothing of speed."""
+        on_gpu = self.world.device.type == "cuda"
+        return STEPS_BEFORE_CAPTURE + 1 if on_gpu or self.world.size > 1 else 1
+
+    def _attention(self) -> AbstractContextManager[object]:
+        if self.world.device.type == "cuda":
+            return sdpa_kernel(_FASTEST_ATTENTION_FIRST, set_priority=True)
+        return nullcontext()
+
+    def to_device(self, rows: Indices) -> Tensor:
+        if self.world.device.type == "cuda":
+            # Only a copy from pinned memory lets the host run ahead.
+            return torch.from_numpy(rows).pin_memory().to(self.world.device, non_blocking=True)
+        return torch.from_numpy(rows)
+
+    def learn(self, rows: Tensor) -> Tensor:
+        """The device's work in one step."""
+        with self._attention(), torch.enable_grad():
+            loss = self._passes.backward(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
+        self.updater.step({name: settled_gradient(w) for name, w in self._weights.items()})
+        for weight in self._weights.values():
+            weight.grad = None
+        return loss
+
+    def step(self, rows: Indices, rate_factor: float) -> Tensor:
+        """Start a step on this replica's rows, without waiting for it. See `read_losses`."""
+        self.updater.set_rate(rate_factor)
+        return (self._graphed or self.learn)(self.to_device(rows))
+
+    def read_losses(self, steps: Sequence[Tensor]) -> list[float]:
+        """Wait for those steps, and return each one's loss over the whole batch."""
+        scoring_processes = self.world.size // self.world.stages
+        return (self.world.total(torch.stack(list(steps))) / scoring_processes).tolist()
+
+    @torch.no_grad()
+    def validate(self, rows: Indices) -> float:
+        """The mean loss. Replicas divide the rows, padded to the size that was compiled."""
+        world, micro = self.world, self.execution.micro_sequences
+        padding = (0, 0, 0, -len(rows) % (micro * world.replicas))
+        on_device = self.to_device(rows)
+        tokens, targets = (
+            functional.pad(part, padding, value=filler).chunk(world.replicas)[world.replica]
+            for part, filler in ((on_device[:, :-1], 0), (on_device[:, 1:], IGNORED))
+        )
+        with self._attention():
+            sums = list(map(self._passes.score, tokens.split(micro), targets.split(micro)))
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        total = world.total(torch.stack(sums).double().sum()).item()
+        return total / world.tensor / rows[:, 1:].size
