@@ -1,6 +1,7 @@
 """JSON and TOML files: users' settings, and ours, which carry a kind and a format version."""
 
 import json
+import re
 import tomllib
 from typing import Any, TypeVar
 
@@ -11,23 +12,59 @@ from isocost.files import FilePath, input_file
 
 T = TypeVar("T")
 
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
+_RULES = {
+    "JSON": "JSON takes straight double quotes, and no comments or trailing commas.",
+    "TOML": 'In TOML, text and numbers such as "1.3B" go in straight quotes.',
+}
+
+
+def text_encoding(content: bytes, path: FilePath) -> str:
+    """The encoding of a file that begins with `content`."""
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if best is None:
+        raise InputError(f"{path} is not text. Unpack it if it is compressed, or save it as UTF-8.")
+    return "utf-8-sig" if best.encoding == "utf_8" else best.encoding
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings = dict(pairs)
+    for name, value in pairs:
+        if value is not settings[name] and value != settings[name]:
+            raise ValueError(f"{name!r} is given twice, with different values")
+    return settings
+
 
 def read_settings(path: FilePath) -> dict[str, Any]:
     """The object in a `.toml` file, or in a JSON file of any other name."""
     file = input_file(path)
     is_toml = file.suffix.lower() == ".toml"
+    content = file.read_bytes()
+    text = content.decode(text_encoding(content, path), errors="replace")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        content = file.read_bytes()
-        settings = tomllib.loads(content.decode("utf-8-sig")) if is_toml else json.loads(content)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        settings = (
+            tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_without_repeats)
+        )
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply to be a settings file.") from error
     except ValueError as error:
-        raise InputError(f"{path} is not valid {'TOML' if is_toml else 'JSON'}: {error}") from error
+        raise syntax_error(path, "TOML" if is_toml else "JSON", text, error) from error
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold one JSON object of names and values.")
     return settings
+
+
+def syntax_error(path: FilePath, language: str, text: str, error: ValueError) -> InputError:
+    """A parser's complaint, with the line that it points to."""
+    if not text.strip():
+        return InputError(f"{path} is empty. Check the path.")
+    place = re.search(r"line (\d+)", str(error))
+    lines = text.split("\n", int(place[1]))[int(place[1]) - 1 :] if place else []
+    shown = f" That line is: {lines[0].strip()[:80]}" if lines and lines[0].strip() else ""
+    return InputError(f"{path} is not valid {language}: {error}. {_RULES[language]}{shown}")
 
 
 def validate(model: type[T], settings: object, source: FilePath) -> T:

@@ -1,0 +1,169 @@
+"""Cells as people and spreadsheets write them, read as numbers, flags or text."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from isocost.errors import InputError
+from isocost.runs.sheet import Array
+from isocost.units import parse_quantity
+
+Kind = Literal["number", "count", "loss", "flag", "text"]
+"""A count is whole. A loss is small, so a mark in it is never one of thousands."""
+
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
+"""How text starts if a spreadsheet would run it, or if it has been guarded with a quote."""
+
+_BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "tbd"))
+_RULE = re.compile(r"[-–—:= ]+")
+_NOT_FINITE = frozenset(("nan", "-nan", "#num!", "#div/0!", "diverged"))
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0", "wahr", "vrai", "✓"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0", "falsch", "faux"), False),
+}
+_FILLER = re.compile(r"[\s_'’]")
+_NUMBER = re.compile(r"([+-]?)([\d.,]*\d\.?)(e[+-]?\d+)?([a-z]{0,8}|%)")
+_EITHER_MARK = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{2,3})*[.,]\d{3}")
+_OTHER_MARK = {".": ",", ",": "."}
+_LONGEST_NUMBER = 64
+_CELLS_SAMPLED = 500
+
+
+class CellError(ValueError):
+    """Its message completes the sentence "The cell is ..., "."""
+
+
+def _parts(text: str) -> re.Match[str] | None:
+    bare = _FILLER.sub("", text).replace("−", "-").lower()
+    return _NUMBER.fullmatch(bare) if len(bare) <= _LONGEST_NUMBER else None
+
+
+def _own_mark(digits: str, exponent: str | None) -> str | None:
+    """The decimal mark that a number shows by itself: none in `12` or `1,234`."""
+    marks = [each for each in digits if each in _OTHER_MARK]
+    if not marks or (not exponent and _EITHER_MARK.fullmatch(digits)):
+        return None
+    if marks.count(marks[-1]) == 1:
+        return marks[-1]
+    return _OTHER_MARK[marks[-1]] if _GROUPED.fullmatch(digits) else None
+
+
+def decimal_mark(cells: Iterable[object]) -> str | None:
+    """The decimal mark that these cells agree on, if any shows one."""
+    texts = (cell for cell in cells if isinstance(cell, str) and ("," in cell or "." in cell))
+    numbers = (match for text in texts if (match := _parts(text)))
+    marks = {_own_mark(match[2], match[3]) for match in numbers} - {None}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _written_number(text: str, kind: Kind, mark: str | None, unit: float) -> float:
+    word = text.strip().lower()
+    if word in _BLANKS or _RULE.fullmatch(word):
+        return math.nan
+    if word in _NOT_FINITE:
+        return math.inf
+    if not (match := _parts(text)):
+        raise CellError("not a number. Write it like 2.5, 1.3B or 1e22, or leave it blank")
+    sign, digits, exponent, suffix = match.groups()
+    mark = _own_mark(digits, exponent) or mark
+    if _EITHER_MARK.fullmatch(digits):
+        if kind == "loss":
+            mark = "," if "," in digits else "."
+        elif mark is None and "," in digits and kind != "count":
+            raise CellError("where the comma may mark thousands or decimals. Drop it, or use a dot")
+    whole, _, fraction = digits.partition(mark or ".")
+    if not (whole.isdecimal() or not whole or _GROUPED.fullmatch(whole)) or fraction.strip(
+        "0123456789"
+    ):
+        raise CellError("whose digits are not grouped in threes. Write it like 2.5 or 1,300,000")
+    plain = f"{re.sub('[.,]', '', whole) or 0}.{fraction or 0}{exponent or ''}"
+    if suffix in ("", "%"):
+        return float(sign + plain) * (0.01 if suffix else unit)
+    try:
+        return parse_quantity(sign + plain + suffix, "", allow_zero=True)
+    except InputError as error:
+        raise CellError("not a number with a known suffix. Use k, M, B or T") from error
+
+
+def _number_reader(kind: Kind, mark: str | None, unit: float) -> Callable[[Any], float]:
+    decimal = mark or "."
+    grouping = _OTHER_MARK[decimal]
+
+    def read(cell: Any) -> float:
+        try:
+            if not isinstance(cell, str):
+                return float(str(cell)) * unit
+            if grouping not in cell:
+                number = float(cell.replace(decimal, "."))
+                return math.inf if math.isnan(number) else number * unit
+        except ValueError:
+            pass
+        return _written_number(str(cell), kind, mark, unit)
+
+    return read
+
+
+def _flag(cell: Any) -> bool | None:
+    word = str(cell).strip().lower()
+    if word in _BLANKS or word == "nan" or _RULE.fullmatch(word):
+        return None
+    if word not in _FLAGS:
+        raise CellError("neither true nor false. Write one of those, or leave it blank")
+    return _FLAGS[word]
+
+
+def _text(cell: Any) -> str | None:
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    text = str(cell).strip()
+    return text[1:] if text.startswith("'") and FORMULA.match(text) else text or None
+
+
+def read_cells(
+    cells: "pd.Series[Any]", kind: Kind, mark: str | None, unit: float = 1
+) -> tuple[Array, dict[int, str]]:
+    """The values, and what is wrong at each position that has none.
+
+    A blank is NaN or None. A cell that says `nan` is infinite, which keeps the two apart.
+    """
+    is_number = kind not in ("flag", "text")
+    if is_number and cells.dtype.kind in "fiu":
+        values, faults = cells.to_numpy(float, na_value=np.nan) * unit, {}
+    else:
+        values, faults = _read_distinct(cells, kind, mark, unit)
+    if kind == "count":
+        broken = np.flatnonzero(np.isfinite(values) & (values != np.rint(values)))
+        faults |= dict.fromkeys(broken[:1].tolist(), "not a whole number. Correct it")
+    return values, faults
+
+
+def _read_distinct(
+    cells: "pd.Series[Any]", kind: Kind, mark: str | None, unit: float
+) -> tuple[Array, dict[int, str]]:
+    try:
+        codes, index = pd.factorize(cells)
+    except TypeError:
+        codes, index = pd.factorize(cells.map(str, na_action="ignore"))
+    distinct = index.tolist()
+    read: Callable[[Any], object]
+    if kind in ("flag", "text"):
+        read, blank = _flag if kind == "flag" else _text, None
+    else:
+        mark = decimal_mark(distinct[:_CELLS_SAMPLED]) or mark
+        read, blank = _number_reader(kind, mark, unit), math.nan
+    values, problems = [], {}
+    for code, cell in enumerate(distinct):
+        try:
+            values.append(read(cell))
+        except CellError as error:
+            values.append(blank)
+            problems[code] = str(error)
+    wrong = np.flatnonzero(np.isin(codes, list(problems))).tolist() if problems else []
+    # A missing cell has the code -1, and so takes the last value.
+    table = np.array([*values, blank], dtype=object if blank is None else float)
+    return table[codes], {position: problems[codes[position]] for position in wrong}

@@ -1,0 +1,156 @@
+"""Tables of text: comma, semicolon, tab, bar or space between the cells."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TextIO
+
+import pandas as pd
+
+from isocost.errors import InputError
+from isocost.runs.cells import decimal_mark
+from isocost.runs.formats.text import TextFile
+from isocost.runs.sheet import (
+    MAX_COLUMNS,
+    MAX_TITLE_ROWS,
+    NoTableError,
+    Recogniser,
+    Sheet,
+    check_size,
+    distinct_headers,
+    header_score,
+)
+
+_SEPARATORS = ",;\t| "
+_NAMES_THAT_SETTLE_IT = 3
+_CELLS_SAMPLED = 400
+_CELLS_PER_BLOCK = 1_000_000
+_EXACT_FLOATS_UP_TO_BYTES = 20_000_000
+"""Past this size floats are read by the quicker parser, which can be off in the last digit."""
+
+
+@dataclass(frozen=True)
+class _Header:
+    score: tuple[int, int]
+    separator: str
+    cells: list[str]
+    row: int
+    lines: int
+    """Lines of the file up to the end of the header."""
+
+
+def _rows(lines: Sequence[str], separator: str) -> Any:
+    if separator == " ":
+        lines = [line.strip().removeprefix("#").lstrip() for line in lines]
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _find_header(lines: Sequence[str], recognises: Recogniser) -> _Header | None:
+    best = None
+    for separator in _SEPARATORS:
+        reader = _rows(lines, separator)
+        for row, cells in enumerate(islice(reader, MAX_TITLE_ROWS), 1):
+            # Prose has spaces too, so a header that they separate must be mostly known names.
+            score = header_score(cells[:MAX_COLUMNS], recognises)
+            if separator == " " and (best and best.score[0] > 1 or 2 * score[0] < len(cells)):
+                continue
+            if score[1] and (best is None or score > best.score):
+                best = _Header(score, separator, cells, row, reader.line_num)
+                if score[0] >= _NAMES_THAT_SETTLE_IT and _is_followed_by_values(lines, best):
+                    return best
+    return best
+
+
+def _is_followed_by_values(lines: Sequence[str], header: _Header) -> bool:
+    below = next(_rows(lines[header.lines : header.lines + 1], header.separator), [])
+    return len(below) >= len(header.cells) and any(cell[:1].isdigit() for cell in below)
+
+
+class _Body(io.TextIOBase):
+    """The rows below the header, under a header of our own."""
+
+    def __init__(self, header: str, stream: TextIO) -> None:
+        self._header, self._stream = header, stream
+
+    def read(self, size: int | None = -1, /) -> str:
+        header, self._header = self._header, ""
+        return header + self._stream.read(size or -1).replace("\0", "\ufffd")
+
+
+def delimited_sheet(file: TextFile, recognises: Recogniser) -> Sheet:
+    lines = list(islice(io.StringIO(file.head), 2 * MAX_TITLE_ROWS))
+    try:
+        header = _find_header(lines, recognises)
+        if header is None:
+            raise NoTableError(
+                f"{file.name} has no header. Add a first row that names the columns."
+            )
+        below = (cell for row in _rows(lines[header.lines :], header.separator) for cell in row)
+        sample = list(islice(filter(None, below), _CELLS_SAMPLED))
+    except csv.Error as error:
+        raise NoTableError(f"{file.name} is not a table: {error}. Check the file.") from error
+    check_size(file.name, len(header.cells), MAX_COLUMNS, "columns")
+    names = distinct_headers(header.cells)
+    has_commas = any("," in cell for cell in sample)
+    mark = decimal_mark(sample) if has_commas or header.separator != "," else None
+
+    def blocks(headers: Sequence[str], text: Collection[str]) -> Iterator[pd.DataFrame]:
+        # Beside decimal commas, pandas must not take `500.000` for five hundred.
+        return _blocks(file, header, names, headers, headers if mark == "," else text)
+
+    usual_mark = "." if header.separator == "," else None
+    return Sheet(name=file.name, headers=names, blocks=blocks, decimal_mark=mark or usual_mark)
+
+
+def _blocks(
+    file: TextFile,
+    header: _Header,
+    names: list[str],
+    wanted: Sequence[str],
+    text: Collection[str],
+) -> Iterator[pd.DataFrame]:
+    # One column more than the header has shows the rows that have too many cells.
+    beyond = str(len(names))
+    named = {str(place): name for place, name in enumerate(names) if name in wanted}
+    is_small = file.path.stat().st_size <= _EXACT_FLOATS_UP_TO_BYTES
+    with file.open() as stream:
+        for _ in range(header.lines):
+            stream.readline()
+        body: Any = _Body(header.separator.join(map(str, range(len(names) + 1))) + "\n", stream)
+        try:
+            for block in pd.read_csv(
+                body,
+                sep=r"\s+" if header.separator == " " else header.separator,
+                usecols=[*named, beyond],
+                dtype={place: object for place, name in named.items() if name in text} or None,
+                index_col=False,
+                keep_default_na=False,
+                na_values=[""],
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                float_precision="round_trip" if is_small else None,
+                low_memory=False,
+                chunksize=max(1000, _CELLS_PER_BLOCK // len(names)),
+            ):
+                block.index += header.row + 1
+                _refuse_long_rows(file.name, block, beyond, header)
+                del block[beyond]
+                block.columns = pd.Index(list(named.values()), dtype=object)
+                yield block
+        except (pd.errors.ParserError, OverflowError) as error:
+            cause = re.sub(r".*C error: ", "", str(error)).strip()
+            problem = "a quote is never closed" if "EOF inside string" in cause else cause
+            raise InputError(f"{file.name} cannot be read: {problem}. Correct it.") from error
+
+
+def _refuse_long_rows(name: str, block: pd.DataFrame, beyond: str, header: _Header) -> None:
+    for position in pd.notna(block[beyond].to_numpy()).nonzero()[0]:
+        if not str(block.iloc[position, 0]).startswith("#"):
+            raise InputError(
+                f"In {name}, row {block.index[position]} has more cells than the header, which is "
+                f"row {header.row}. Name every column, and put quotes around any cell that holds "
+                f"{header.separator!r}."
+            )

@@ -1,0 +1,134 @@
+"""What trainers print: llm.c, nanoGPT, modded-nanogpt and Megatron-LM."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from isocost.runs.formats.text import TextFile
+from isocost.runs.sheet import MAX_ROWS, Array, Sheet, check_size, sheet_of_series
+from isocost.units import parse_quantity
+
+_STEP = r"(\d{1,12})"
+_VALUE = r"(-?(?:\d{1,30}(?:\.\d+)?(?:[eE][+-]?\d+)?|nan|NAN|inf|INF))(?=[\s,|])"
+_COUNT = r"([1-9]\d{0,14}|[1-9]\d{0,2}(?:,\d{3}){1,4})\s"
+_SAME_LINE = r"[^\n]{0,400}?"
+
+
+@dataclass(frozen=True)
+class LogFormat:
+    name: str
+    series: Mapping[str, str]
+    """For each thing logged, a pattern that gives the step and the value."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """For each thing stated once, a pattern that gives its value."""
+    planned_steps: str | None = None
+
+
+_MEGATRON_STEP = rf"iteration +{_STEP}/ *\d+ \|{_SAME_LINE}"
+FORMATS = (
+    LogFormat(
+        "an llm.c log",
+        {"val_loss": rf"s:{_STEP} tel:{_VALUE}", "train_loss": rf"s:{_STEP} trl:{_VALUE}"},
+    ),
+    LogFormat(
+        "llm.c's output",
+        {
+            # The validation loss has no step of its own: it follows the step that it measures.
+            "val_loss": rf"step +{_STEP}/\d+ \|[^\n]{{0,400}}\nval loss {_VALUE}",
+            "train_loss": rf"step +{_STEP}/\d+ \| (?:train )?loss {_VALUE}",
+        },
+        {
+            "params": rf"num_parameters[ |:]+{_COUNT}",
+            "batch_tokens": rf"total_batch_size={_COUNT}",
+        },
+        planned_steps=r"step +\d+/(\d{1,12}) \|",
+    ),
+    LogFormat(
+        "nanoGPT's output",
+        {
+            "val_loss": rf"step {_STEP}: train loss \S+ val loss {_VALUE}",
+            "train_loss": rf"iter {_STEP}: loss {_VALUE}",
+        },
+        {
+            "params": r"number of parameters: ((?!0\.00M)\d{1,7}\.\d\dM)",
+            "batch_tokens": rf"tokens per iteration will be: {_COUNT}",
+        },
+    ),
+    LogFormat(
+        "a modded-nanogpt log",
+        {
+            "val_loss": rf"step:{_STEP}/\d+ val_loss:{_VALUE}",
+            "train_loss": rf"step:{_STEP}/\d+ train_loss:{_VALUE}",
+        },
+        planned_steps=r"step:\d+/(\d{1,12}) ",
+    ),
+    LogFormat(
+        "a Megatron-LM log",
+        {
+            "val_loss": rf"validation loss at iteration {_STEP}(?: on validation set)? \| "
+            rf"lm[ _]loss value: {_VALUE}",
+            "train_loss": rf"{_MEGATRON_STEP} lm[ _]loss: {_VALUE}",
+            "tokens": rf"{_MEGATRON_STEP}consumed tokens: +{_VALUE}",
+            "consumed_samples": rf"{_MEGATRON_STEP}consumed samples: +{_VALUE}",
+            "lr": rf"{_MEGATRON_STEP}learning rate: {_VALUE}",
+        },
+        {
+            "context": rf" seq_length \.+ {_COUNT}",
+            "width": rf" hidden_size \.+ {_COUNT}",
+            "layers": rf" num_layers \.+ {_COUNT}",
+            # Printed to two decimals, which is too coarse below a billion.
+            "params (B)": r"Total number of parameters in billions: ([1-9]\d{0,4}\.\d+)",
+        },
+        planned_steps=r"iteration +\d+/ *(\d{1,12}) \|",
+    ),
+)
+
+
+def log_format(head: str) -> LogFormat | None:
+    """The format in whose words the text logs a loss."""
+    # A table is told by its first lines, and need not be searched to the end.
+    first_lines = head[:20_000].split("\n")[:8]
+    for separator in ",;\t":
+        counts = {line.count(separator) for line in first_lines if line}
+        if len(counts) == 1 and counts.pop() > 0 and "loss " not in "".join(first_lines[1:]):
+            return None
+    for candidate in FORMATS:
+        losses = (candidate.series["val_loss"], candidate.series["train_loss"])
+        if any(re.search(pattern, head) for pattern in losses):
+            return candidate
+    return None
+
+
+def log_sheet(file: TextFile, form: LogFormat) -> Sheet:
+    series = _read_series(file, form)
+    constants: dict[str, object] = {}
+    for name, pattern in form.settings.items():
+        if stated := re.search(pattern, file.head):
+            constants[name] = parse_quantity(stated[1], name)
+    samples = series.pop("consumed_samples", None)
+    if samples and "context" in constants:
+        series.setdefault("tokens", (samples[0], samples[1] * constants["context"]))
+    if form.planned_steps and (planned := re.findall(form.planned_steps, file.head)):
+        last_step = max((steps.max() for steps, _ in series.values()), default=0)
+        # Steps are logged at intervals, so the last line may fall a little short of the plan.
+        constants["finished"] = bool(last_step >= 0.99 * int(planned[-1]))
+    notes = [f"{file.name} was read as {form.name}."]
+    return sheet_of_series(file.name, series, constants, notes=notes)
+
+
+def _read_series(file: TextFile, form: LogFormat) -> dict[str, tuple[Array, Array]]:
+    found: dict[str, list[Array]] = {}
+    count, last_line = 0, ""
+    for block in file.blocks():
+        # One pattern spans two lines. A point that is found twice does no harm.
+        text = last_line + block
+        last_line = text[text.rfind("\n", 0, -1) + 1 :]
+        for name, pattern in form.series.items():
+            if pairs := re.findall(pattern, text + "\n"):
+                found.setdefault(name, []).append(np.array(pairs, float))
+        count += block.count("\n")
+        check_size(file.name, count, MAX_ROWS, "lines")
+    joined = {name: np.concatenate(blocks) for name, blocks in found.items()}
+    return {name: (pairs[:, 0], pairs[:, 1]) for name, pairs in joined.items()}

@@ -1,0 +1,207 @@
+"""JSON and JSON Lines, among them Hugging Face's trainer_state.json."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import pandas as pd
+
+from isocost.errors import InputError
+from isocost.runs.formats.text import TextFile
+from isocost.runs.sheet import (
+    MAX_COLUMNS,
+    MAX_HELD_CELLS,
+    NoTableError,
+    Recogniser,
+    Sheet,
+    check_size,
+    sheet_of_frame,
+    sheet_of_frames,
+)
+from isocost.stored import syntax_error
+
+MAX_DOCUMENT_BYTES = 200_000_000
+MAX_DEPTH = 32
+TRAINER_STATE = "trainer_state.json"
+
+_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
+_DECODER = json.JSONDecoder(parse_constant=lambda _: math.inf)
+
+Record = dict[str, Any]
+
+
+def json_sheet(file: TextFile, recognises: Recogniser) -> Sheet:
+    try:
+        if _LINES.match(file.head):
+            return _lines_sheet(file)
+        return _document_sheet(file, recognises)
+    except RecursionError as error:
+        raise _too_deep(file.name) from error
+
+
+def _too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested more than {MAX_DEPTH} deep, the limit. Flatten it.")
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(it) is dict for it in value)
+
+
+def _flattened(record: Record, name: str, prefix: str = "", depth: int = 1) -> Record:
+    if depth > MAX_DEPTH:
+        raise _too_deep(name)
+    flat: Record = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat |= _flattened(value, name, f"{prefix}{key}.", depth + 1)
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _frame(records: Sequence[Record], rows: Sequence[int], name: str) -> pd.DataFrame:
+    if dict in set(map(type, chain.from_iterable(map(dict.values, records)))):
+        records = [_flattened(record, name) for record in records]
+    keys = dict.fromkeys(chain.from_iterable(records))
+    check_size(name, len(keys), MAX_COLUMNS, "columns")
+    check_size(name, len(keys) * len(records), MAX_HELD_CELLS, "cells")
+    columns = {key: _column([record.get(key) for record in records]) for key in keys}
+    return pd.DataFrame(columns, copy=False).set_axis(pd.Index(rows))
+
+
+def _column(values: list[Any]) -> Any:
+    """Numbers as floats and repeated text once, so that ten million rows fit in memory."""
+    kinds = set(map(type, values)) - {type(None)}
+    with suppress(OverflowError):
+        if kinds <= {int, float}:
+            return pd.Series(values, dtype=float)
+    return pd.Series(values, dtype="category" if kinds == {str} else object)
+
+
+def _lines_sheet(file: TextFile) -> Sheet:
+    frames, notes = [], []
+    first_row, cells = 1, 0
+    for block in file.blocks():
+        lines = block.split("\n")
+        if lines[-1].strip() and not lines[-1].rstrip().endswith("}"):
+            notes.append(f"The last line of {file.name} is cut short, and was left out.")
+            lines[-1] = ""
+        rows = [row for row, line in enumerate(lines, first_row) if line and not line.isspace()]
+        filled = [lines[row - first_row] for row in rows]
+        frames.append(_frame(_parse_lines(filled, rows, file.name), rows, file.name))
+        first_row, cells = first_row + len(lines) - 1, cells + frames[-1].size
+        check_size(file.name, cells, MAX_HELD_CELLS, "cells")
+    return sheet_of_frames(file.name, frames, notes=notes)
+
+
+def _parse_lines(lines: list[str], rows: list[int], name: str) -> list[Record]:
+    with suppress(ValueError):
+        records = _DECODER.decode(f"[{','.join(lines)}]")
+        if len(records) == len(lines) and _is_records(records):
+            return records
+    for row, line in zip(rows, lines, strict=True):
+        with suppress(ValueError):
+            if isinstance(_DECODER.decode(line), dict):
+                continue
+        raise InputError(f"In {name}, line {row} is not a JSON object: {line[:60]!r}. Correct it.")
+    return []
+
+
+def _document_sheet(file: TextFile, recognises: Recogniser) -> Sheet:
+    size = file.path.stat().st_size
+    check_size(file.name, size, MAX_DOCUMENT_BYTES, "bytes in one JSON value, not in JSON Lines")
+    with file.open() as stream:
+        text = stream.read()
+    try:
+        document = _DECODER.decode(text)
+    except ValueError as error:
+        raise syntax_error(file.name, "JSON", text, error) from error
+    if isinstance(document, dict) and _is_records(document.get("log_history")):
+        return _trainer_sheet(file, document)
+    records = list(_points(_records(document, file.name, recognises), file.name, recognises))
+    return sheet_of_frames(file.name, [_frame(records, range(1, len(records) + 1), file.name)])
+
+
+def _records(document: Any, name: str, recognises: Recogniser) -> list[Record]:
+    """Rows, from any of the layouts that people and pandas write."""
+    if _is_records(document):
+        return document
+    if not isinstance(document, dict) or not document:
+        raise NoTableError(f"{name} holds no table. Give a list of objects, one for each row.")
+    header, body = document.get("columns"), document.get("data")
+    if isinstance(header, list) and isinstance(body, list) and all(type(r) is list for r in body):
+        return [dict(zip(map(str, header), row, strict=False)) for row in body]
+    if len(document) > 1 and all(map(_is_records, document.values())):
+        return [{"model": key, **row} for key, rows in document.items() for row in rows]
+    if not all(isinstance(value, dict) for value in document.values()):
+        return [document]
+    inner = dict.fromkeys(chain.from_iterable(document.values()))
+    if sum(map(recognises, document)) > sum(map(recognises, inner)):
+        check_size(name, len(inner) * len(document), MAX_HELD_CELLS, "cells")
+        return [{key: column.get(row) for key, column in document.items()} for row in inner]
+    if len(document) == 1 and not any(map(recognises, inner)):
+        return _records(*document.values(), name=name, recognises=recognises)
+    return [{"name": run, **record} for run, record in document.items()]
+
+
+def _points(records: list[Record], name: str, recognises: Recogniser) -> Iterator[Record]:
+    """A record that holds a list of records, or lists of values, stands for that many rows."""
+    cells = 0
+    for record in records:
+        lists = {key: value for key, value in record.items() if isinstance(value, list) and value}
+        tables = {
+            key: rows
+            for key, rows in lists.items()
+            if _is_records(rows) and any(map(recognises, _flattened(rows[0], name)))
+        }
+        series = {key: values for key, values in lists.items() if recognises(key)}
+        if len(tables) > 1 or (not tables and len(set(map(len, series.values()))) > 1):
+            raise InputError(
+                f"{name} has lists that do not form one table: {', '.join(tables or series)}. "
+                "Give one list of rows, or lists of equal length."
+            )
+        if not tables and not series:
+            yield record
+            continue
+        shared = {key: value for key, value in record.items() if key not in lists}
+        columns = (
+            dict(zip(series, row, strict=True)) for row in zip(*series.values(), strict=True)
+        )
+        rows = list(*tables.values()) or list(columns)
+        cells += len(rows) * (len(shared) + 1)
+        check_size(name, cells, MAX_HELD_CELLS, "cells")
+        if len(records) == 1:
+            # What describes a whole table, such as its name, does not name each row's run.
+            shared.pop("name", None)
+        yield from _points([shared | row for row in rows], name, recognises)
+
+
+def _trainer_sheet(file: TextFile, state: Record) -> Sheet:
+    # `train_loss` is the mean over the whole run, which the Trainer logs once at its end.
+    entries = [entry for entry in state["log_history"] if "train_runtime" not in entry]
+    frame = _frame(entries, range(len(entries)), file.name)
+    tokens = frame.get("num_input_tokens_seen")
+    if tokens is not None and not tokens.any():
+        del frame["num_input_tokens_seen"]
+    step, planned = state.get("global_step"), state.get("max_steps")
+    if isinstance(step, int) and isinstance(planned, int):
+        frame["finished"] = step >= planned
+    notes = []
+    config = file.path.with_name("config.json")
+    if config.is_file():
+        from isocost.shapes.hugging_face import load_shape
+
+        with suppress(InputError):
+            frame["params"] = load_shape(config).total_params
+            notes.append(f"Parameters were counted from {config}.")
+    sheet = sheet_of_frame(file.name, frame, is_history=True, notes=notes)
+    if file.path.name != TRAINER_STATE:
+        return sheet
+    folder = file.path.resolve().parent
+    folder = folder.parent if folder.name.startswith("checkpoint-") else folder
+    return replace(sheet, run=folder.name, origin=str(folder))

@@ -1,0 +1,46 @@
+"""Files as text, whatever their encoding and line ends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from isocost.runs.sheet import NoTableError, check_size
+from isocost.stored import text_encoding
+
+MAX_LINE_CHARACTERS = 8_000_000
+_HEAD_BYTES = 1 << 20
+_BLOCK_CHARACTERS = 1 << 22
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    name: str
+    encoding: str
+    head: str
+    """The start of the text, which is enough to tell its format."""
+
+    def open(self) -> TextIO:
+        return self.path.open(encoding=self.encoding, errors="replace")
+
+    def blocks(self) -> Iterator[str]:
+        """The text, a few megabytes of whole lines at a time."""
+        with self.open() as stream:
+            while block := stream.read(_BLOCK_CHARACTERS):
+                rest = stream.readline(MAX_LINE_CHARACTERS + 1)
+                check_size(self.name, len(rest), MAX_LINE_CHARACTERS, "characters in a line")
+                yield block + rest
+
+
+def open_text(path: Path, name: str) -> TextFile:
+    with path.open("rb") as stream:
+        start = stream.read(_HEAD_BYTES)
+    end = len(start)
+    while len(start) == _HEAD_BYTES and end and start[end - 1] >= 0x80:
+        end -= 2  # Not in the middle of a character.
+    encoding = text_encoding(start[:end], name)
+    head = start[:end].decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    if not head.strip():
+        raise NoTableError(f"{name} is empty. Check the path.")
+    return TextFile(path, name, encoding, head)
