@@ -82,11 +82,13 @@ def test_tighter_latency_takes_more_gpus_and_money():
 
 
 def test_cost_rises_smoothly_with_size_across_replica_sizes():
-    shapes = [replace(LLAMA_70B, ffn=int(ffn)) for ffn in np.geomspace(2000, 150_000, 400)]
+    shapes = [replace(LLAMA_70B, ffn=int(ffn)) for ffn in np.geomspace(2000, 150_000, 2000)]
     costs = serving_costs(stack_shapes(shapes), make_traffic(), H100, 3.0)
     rises = np.diff(np.log(costs.dollars_per_token))
     assert len(set(costs.gpus)) >= 3
-    assert rises.min() > 0 and rises.max() < 0.05
+    assert rises.min() > 0
+    # A jump from one replica size to the next would not shrink with the step.
+    assert rises.max() < 0.025
 
 
 @given(
