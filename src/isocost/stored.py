@@ -5,8 +5,6 @@ import re
 import tomllib
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-
 from isocost.errors import InputError
 from isocost.files import FilePath, input_file
 
@@ -69,6 +67,8 @@ def syntax_error(path: FilePath, language: str, text: str, error: ValueError) ->
 
 def validate(model: type[T], settings: object, source: FilePath) -> T:
     """Build a pydantic model or a dataclass, naming each wrong setting in `source`."""
+    from pydantic import TypeAdapter, ValidationError
+
     try:
         return TypeAdapter(model).validate_python(settings)
     except ValidationError as error:

@@ -20,14 +20,20 @@ TableSource = str | Path | DataFrame
 RunSources = TableSource | Sequence[TableSource]
 
 
-class ReadOptions(TypedDict, total=False):
+class ColumnOptions(TypedDict, total=False):
     """What a file of runs may leave unsaid."""
 
     loss_column: Annotated[str | None, "The column or tag that holds the loss."]
     column: Annotated[
-        Sequence[str] | None, "Which column is what, as in params=size. `flops=` ignores one."
+        str | Sequence[str] | None,
+        "Which column is what, as in params=size; may be repeated. `flops=` ignores one.",
     ]
-    params: Annotated[Quantity | None, "Parameters of the model, for a log that lacks them."]
     tokens_per_step: Annotated[Quantity | None, "Tokens in a step, for a log that counts steps."]
     each_row_final: Annotated[bool, "Every row is a finished run, even where names repeat."]
     one_run: Annotated[bool, "Everything read is one run and its restarts."]
+
+
+class ReadOptions(ColumnOptions, total=False):
+    """For the commands in which `params` means nothing else."""
+
+    params: Annotated[Quantity | None, "Parameters of the model, for a log that lacks them."]

@@ -28,8 +28,6 @@ _SEPARATORS = ",;\t| "
 _NAMES_THAT_SETTLE_IT = 3
 _CELLS_SAMPLED = 400
 _CELLS_PER_BLOCK = 1_000_000
-_EXACT_FLOATS_UP_TO_BYTES = 20_000_000
-"""Past this size floats are read by the quicker parser, which can be off in the last digit."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,6 @@ def _blocks(
     # One column more than the header has shows the rows that have too many cells.
     beyond = str(len(names))
     named = {str(place): name for place, name in enumerate(names) if name in wanted}
-    is_small = file.path.stat().st_size <= _EXACT_FLOATS_UP_TO_BYTES
     with file.open() as stream:
         for _ in range(header.lines):
             stream.readline()
@@ -131,7 +128,6 @@ def _blocks(
                 na_values=[""],
                 skip_blank_lines=False,
                 skipinitialspace=True,
-                float_precision="round_trip" if is_small else None,
                 low_memory=False,
                 chunksize=max(1000, _CELLS_PER_BLOCK // len(names)),
             ):

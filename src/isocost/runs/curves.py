@@ -1,0 +1,179 @@
+"""Rows gathered into runs: told apart, put in order of training, and named."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from isocost.runs.run_table import last_rows
+from isocost.runs.sheet import Array, Arrays
+from isocost.units import format_count
+
+IDENTITY = ("params", "seed", "shape", "width", "layers", "budget")
+"""Rows that differ in one of these are never one run."""
+SETTINGS = ("lr", "batch_tokens", "unique_tokens")
+"""These may follow a schedule within a run, or tell the runs of a sweep apart."""
+_FEW_ROWS = 6
+
+
+def group_ids(count: int, columns: Iterable[Array]) -> Array:
+    """A number for each row, from 0 in order of appearance, shared by rows that agree."""
+    ids = np.zeros(count, np.int64)
+    for column in columns:
+        codes, distinct = pd.factorize(column)
+        if len(distinct):
+            ids *= len(distinct) + 1
+            ids += codes
+            ids = pd.factorize(ids)[0]
+    return ids
+
+
+def select_rows(arrays: Arrays, rows: Array) -> None:
+    """In place and a column at a time, so that a large table is never held twice."""
+    if rows.dtype != bool or not rows.all():
+        for name in arrays:
+            arrays[name] = arrays[name][rows]
+
+
+def fill_within(ids: Array, values: Array) -> Array:
+    """Blanks take the value before them in their group, or else the one after."""
+    if not pd.isna(values).any():
+        return values
+    earlier = pd.Series(values, copy=False).groupby(ids).ffill()
+    return earlier.groupby(ids).bfill().to_numpy(values.dtype)
+
+
+def _positions(arrays: Arrays) -> Array:
+    """How far each row's run had come: in steps, tokens or FLOPs, else in rows."""
+    positions = np.arange(len(arrays["id"]), dtype=float)
+    has_loss = ~np.isnan(arrays["loss"])
+    for name in ("flops", "tokens", "step"):
+        if name in arrays:
+            lacking = np.bincount(arrays["id"], has_loss & np.isnan(arrays[name])) > 0
+            known = np.bincount(arrays["id"], ~np.isnan(arrays[name])) > 0
+            # A coarser measure with gaps is better than none.
+            usable = known if name != "step" or "tokens" not in arrays else known & ~lacking
+            np.copyto(positions, arrays[name], where=usable[arrays["id"]])
+    return np.nan_to_num(positions, copy=False, nan=-1)
+
+
+def _sort(arrays: Arrays) -> Array:
+    """Order by run, position and task. Returns which rows repeat the place of the row before."""
+    keys = [arrays["id"], _positions(arrays)]
+    if "task" in arrays:
+        keys.append(pd.factorize(arrays["task"])[0])
+    tied = np.ones(len(keys[0]) - 1, bool)
+    for key in keys:
+        if (tied & (key[1:] < key[:-1])).any():
+            order = np.lexsort(keys[::-1])
+            del keys, key
+            select_rows(arrays, order)
+            return _sort(arrays)
+        tied &= key[1:] == key[:-1]
+    return np.append(False, tied)
+
+
+def order_curves(arrays: Arrays) -> int:
+    """Sort, split sweeps, and leave one point at each place. Returns how many were superseded."""
+    repeats = _sort(arrays)
+    for name in SETTINGS:
+        if name in arrays and (swept := _swept(arrays, arrays[name], repeats)).any():
+            arrays["id"] = group_ids(len(swept), [arrays["id"], np.where(swept, arrays[name], 0)])
+            repeats = _sort(arrays)
+    ids = arrays["id"]
+    ends = last_rows(ids)
+    lengths = np.diff(ends, prepend=-1)
+    if "lr" in arrays:
+        arrays["lr"] = np.fmax.reduceat(arrays["lr"], ends - lengths + 1).repeat(lengths)
+    if "finished" in arrays:
+        arrays["finished"] = arrays["finished"][ends].repeat(lengths)
+    return _merge_repeats(arrays, repeats) if repeats.any() else 0
+
+
+def _swept(arrays: Arrays, setting: Array, repeats: Array) -> Array:
+    """The rows of groups in which a setting differs between runs, and is not a schedule."""
+    ids = arrays["id"]
+    changes = np.append(False, (np.abs(np.diff(setting)) > 0) & (ids[1:] == ids[:-1]))
+    if not changes.any():
+        return changes
+    rows = np.bincount(ids)
+    swept = 3 * np.bincount(ids, changes & repeats) >= rows
+    if "step" not in arrays:
+        swept |= (rows <= _FEW_ROWS) & (np.bincount(ids, changes) > 0)
+    return swept[ids]
+
+
+def _merge_repeats(arrays: Arrays, repeats: Array) -> int:
+    """The last row at a place wins, and takes from the earlier ones what it leaves blank."""
+    is_last = np.append(~repeats[1:], True)
+    involved = np.flatnonzero(repeats | ~is_last)
+    places = np.cumsum(~repeats[involved])
+    losses = np.bincount(places, ~np.isnan(arrays["loss"][involved]))
+    for name, values in arrays.items():
+        if values.dtype == float:
+            arrays[name][involved] = fill_within(places, values[involved])
+    select_rows(arrays, is_last)
+    return int(np.maximum(losses - 1, 0).sum())
+
+
+def drop_unmeasured(arrays: Arrays) -> None:
+    """Drop the rows of a history at which other things were logged, but not the loss.
+
+    Where every row had a loss until some point and none after it, the run broke down there,
+    so its last row stays. So does that of a run with no loss at all.
+    """
+    blank, ids = np.isnan(arrays["loss"]), arrays["id"]
+    if blank.any():
+        resumes = blank[:-1] & ~blank[1:] & (ids[1:] == ids[:-1])
+        ends = last_rows(ids)
+        blank[ends[~np.isin(ids[ends], ids[1:][resumes])]] = False
+        select_rows(arrays, ~blank)
+
+
+def name_runs(arrays: Arrays, telling: Sequence[str], sources: Sequence[str]) -> int:
+    """Give each run a name of its own. Returns how many had shared theirs with another."""
+    ends = last_rows(arrays["id"])
+    final = {name: arrays[name][ends] for name in (*telling, "source", "row") if name in arrays}
+    final["source"] = np.array(sources, object)[final["source"]]
+    names = [
+        f"row {row}" if name is None else name
+        for name, row in zip(arrays["run"][ends], final["row"], strict=True)
+    ]
+    sharing = defaultdict(list)
+    for place, name in enumerate(names):
+        sharing[name].append(place)
+    shared = [places for places in sharing.values() if len(places) > 1]
+    for places in shared:
+        for place, detail in zip(places, _details(final, places), strict=True):
+            names[place] += f" ({detail})"
+    seen: Counter[str] = Counter()
+    for place, name in enumerate(names):
+        while seen[names[place]]:
+            seen[name] += 1
+            names[place] = f"{name} #{seen[name]}"
+        seen[names[place]] += 1
+    arrays["run"] = np.array(names, object).repeat(np.diff(ends, prepend=-1))
+    return sum(map(len, shared))
+
+
+def _details(final: Arrays, places: list[int]) -> list[str]:
+    """The fewest of these columns, in order, that tell the given runs apart."""
+    details: list[tuple[str, ...]] = [()] * len(places)
+    for name, values in final.items():
+        more = [
+            (*it, _detail(name, value)) for it, value in zip(details, values[places], strict=True)
+        ]
+        if len(set(more)) > len(set(details)):
+            details = more
+        if len(set(details)) == len(places):
+            break
+    return [", ".join(detail) or "repeat" for detail in details]
+
+
+def _detail(name: str, value: object) -> str:
+    if name == "source":
+        return str(value)
+    if isinstance(value, float):
+        return f"{name} {format_count(value) if value >= 1e5 else f'{value:g}'}"
+    return f"{name} {value}"

@@ -1,0 +1,258 @@
+"""The one way in: any files of runs, as one checked table."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from isocost.errors import InputError
+from isocost.runs.charts import is_chart, unstack_chart
+from isocost.runs.columns import listed, words
+from isocost.runs.curves import (
+    IDENTITY,
+    SETTINGS,
+    drop_unmeasured,
+    fill_within,
+    group_ids,
+    name_runs,
+    order_curves,
+    select_rows,
+)
+from isocost.runs.derived import derive, refuse_impossible
+from isocost.runs.formats.opening import open_sheet
+from isocost.runs.options import ReadOptions, RunSources
+from isocost.runs.reading import Reading, kept_names, read_sheet
+from isocost.runs.run_table import RunTable, Skipped, last_rows
+from isocost.runs.sheet import MAX_ROWS, Arrays, NoTableError, check_size
+from isocost.runs.sources import expand_sources
+from isocost.runs.tables import frame_of
+from isocost.runs.vocabulary import is_run_header, loss_split
+from isocost.units import format_count, parse_optional
+
+MAX_RUNS = 1_000_000
+_NAMES_SHOWN = 5
+_HOW_TO_SUPPLY = {
+    "params": "Give --params N for one model, or name the column with --column params=HEADER",
+    "tokens": "Give --tokens-per-step N if it has steps, or name the column with "
+    "--column tokens=HEADER",
+}
+
+
+def load_runs(
+    sources: RunSources,
+    *,
+    need: Sequence[str] = ("params", "tokens", "loss"),
+    keep: Sequence[str] = (),
+    **options: Unpack[ReadOptions],
+) -> RunTable:
+    """Read runs. Every point has the columns in `need`; those in `keep` also tell runs apart."""
+    if options.get("each_row_final") and options.get("one_run"):
+        raise InputError("--each-row-final and --one-run contradict each other. Drop one.")
+    readings, notes = _read_all(sources, [*need, *keep], keep, options)
+    notes += _apply_constants(readings, options)
+    _refuse_mixed_losses(readings)
+    names = [reading.sheet.name for reading in readings]
+    arrays = _joined(readings, keep, one_run=bool(options.get("one_run")))
+    # Absurd cells may overflow, and are then refused by name.
+    with np.errstate(all="ignore"):
+        superseded = order_curves(arrays)
+        notes += derive(arrays)
+        drop_unmeasured(arrays)
+        refuse_impossible(arrays, names)
+    _refuse_absent(arrays, readings, need, kept_names(keep))
+    renamed = name_runs(arrays, [*kept_names(keep), *IDENTITY, *SETTINGS], names)
+    skipped = _drop_incomplete(arrays, need) + _unfinished(arrays)
+    notes += _describe_curves(arrays, readings, superseded, renamed)
+    warnings = [warning for reading in readings for warning in reading.warnings]
+    del arrays["id"], arrays["source"]
+    arrays["loss"][np.isinf(arrays["loss"])] = np.nan
+    return RunTable(
+        points=frame_of({"run": arrays["run"]} | arrays),
+        notes=tuple(notes),
+        warnings=tuple(dict.fromkeys(warnings + _describe_skipped(skipped))),
+        skipped=tuple(skipped),
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def _read_all(
+    sources: RunSources, need: Sequence[str], keep: Sequence[str], options: ReadOptions
+) -> tuple[list[Reading], list[str]]:
+    readings, passed_over, rows = [], {}, 0
+    for source, is_from_folder in expand_sources(sources):
+        try:
+            sheet = open_sheet(source, is_run_header)
+            sheet = unstack_chart(sheet) if is_chart(sheet) else sheet
+            readings.append(read_sheet(sheet, need, keep, options))
+        except NoTableError as error:
+            if not is_from_folder:
+                raise
+            passed_over[str(source)] = error
+            continue
+        rows += len(readings[-1].arrays["row"])
+        check_size("The input", rows, MAX_ROWS, "rows")
+    if not readings:
+        raise next(iter(passed_over.values()))
+    alike = defaultdict(list)
+    for reading in readings:
+        alike[reading.describe()].append(reading.sheet.name)
+    notes = [note for reading in readings for note in reading.sheet.notes][:_NAMES_SHOWN]
+    notes += [f"Columns of {_some(files)}: {columns}." for columns, files in alike.items()]
+    if passed_over:
+        notes.append(f"No runs were found in {_some(list(passed_over))}.")
+    return readings, notes
+
+
+def _apply_constants(readings: Sequence[Reading], options: ReadOptions) -> list[str]:
+    notes = []
+    for name, flag, quantity in (
+        ("params", "--params", options.get("params")),
+        ("batch_tokens", "--tokens-per-step", options.get("tokens_per_step")),
+    ):
+        if (value := parse_optional(quantity, flag)) is None:
+            continue
+        for reading in readings:
+            stated = reading.arrays.get(name)
+            if stated is not None and np.fmin.reduce(stated) < np.fmax.reduce(stated):
+                raise InputError(
+                    f"{reading.sheet.name} has its own {name}, which vary. Drop {flag}."
+                )
+            reading.arrays[name] = np.full(len(reading.arrays["row"]), value)
+        notes.append(f"Every run has {name} {format_count(value, 6)}, from {flag}.")
+    return notes
+
+
+def _refuse_mixed_losses(readings: Sequence[Reading]) -> None:
+    splits = {loss_split(each.matches["loss"].header): each.sheet.name for each in readings}
+    if {"training", "validation"} <= splits.keys():
+        raise InputError(
+            f"{splits['validation']} gives validation loss and {splits['training']} gives training "
+            "loss, which do not compare. Leave one out, or choose with --loss-column."
+        )
+
+
+def _joined(readings: Sequence[Reading], keep: Sequence[str], *, one_run: bool) -> Arrays:
+    """All the readings' rows, with `source` for the file of each and `id` for its run."""
+    lengths = [len(reading.arrays["row"]) for reading in readings]
+    kinds = {name: it.dtype for reading in readings for name, it in reading.arrays.items()}
+    arrays = {"source": np.arange(len(readings), dtype=np.int32).repeat(lengths)}
+    for name, dtype in kinds.items():
+        blank = None if dtype.kind == "O" else np.nan
+        parts = [
+            reading.arrays.pop(name) if name in reading.arrays else np.full(length, blank)
+            for reading, length in zip(readings, lengths, strict=True)
+        ]
+        arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts.pop()
+        if dtype.kind == "f" and name != "loss":
+            arrays[name][np.isinf(arrays[name])] = np.nan
+    count = sum(lengths)
+    if one_run:
+        arrays["run"][:] = readings[0].sheet.run
+    origins = pd.factorize(np.array([reading.sheet.origin for reading in readings], object))[0]
+    ids = group_ids(count, [(origins * (not one_run)).repeat(lengths), arrays["run"]])
+    alone = np.repeat([reading.each_row_is_a_run for reading in readings], lengths)
+    alone |= pd.isna(arrays["run"])
+    if alone.any():
+        check_size("The input", int(alone.sum()), MAX_RUNS, "rows that are each a run")
+        # In a table of tasks, a run has a row for each task.
+        own = arrays["tokens"] if {"task", "tokens"} <= arrays.keys() else np.arange(count)
+        ids = group_ids(count, [ids, np.where(alone, own, -1)])
+    for name in {"params", "width", "layers"} & arrays.keys():
+        arrays[name] = fill_within(ids, arrays[name])
+    telling = [name for name in (*IDENTITY, *kept_names(keep)) if name in arrays]
+    arrays["id"] = group_ids(count, [ids, *(arrays[name] for name in telling)])
+    check_size("The input", int(arrays["id"].max()) + 1, MAX_RUNS, "runs")
+    return arrays
+
+
+def _refuse_absent(
+    arrays: Arrays, readings: Sequence[Reading], need: Sequence[str], keep: Sequence[str]
+) -> None:
+    known = {
+        name: np.bincount(arrays["source"], ~pd.isna(arrays[name]), len(readings)) > 0
+        for name in (*need, *keep)
+        if name in arrays
+    }
+    for place in pd.unique(arrays["source"]):
+        sheet = readings[place].sheet
+        absent = [
+            it for it in (*need, *keep) if it != "loss" and not (it in known and known[it][place])
+        ]
+        if absent:
+            fixes = [
+                _HOW_TO_SUPPLY.get(name, f"Name the column with --column {name}=HEADER")
+                for name in absent
+            ]
+            stems = ("size", *(name[:5] for name in absent))
+            near = [it for it in sheet.headers if any(w.startswith(stems) for w in words(it))]
+            raise InputError(
+                f"{sheet.name} does not give {' or '.join(absent)}. {'. '.join(fixes)}. "
+                f"{'Candidates' if near else 'Its columns'}: {listed(near or sheet.headers)}."
+            )
+
+
+def _drop_incomplete(arrays: Arrays, need: Sequence[str]) -> list[Skipped]:
+    """Drop points that lack a needed value, and the whole of a run whose last point does."""
+    skipped = []
+    for name in need:
+        if name == "loss":
+            continue
+        values, ids = arrays[name], arrays["id"]
+        lacking = ~(values > 0) if name in ("params", "tokens") else pd.isna(values)
+        if lacking.any():
+            ends = last_rows(ids)
+            ends = ends[lacking[ends]]
+            skipped += [
+                Skipped(int(arrays["row"][it]), arrays["run"][it], f"no {name}") for it in ends
+            ]
+            select_rows(arrays, ~lacking & ~np.isin(ids, ids[ends]))
+    if not len(arrays["id"]):
+        raise InputError(f"No run has all of {', '.join(need)}. Fill in the blank cells.")
+    return skipped
+
+
+def _unfinished(arrays: Arrays) -> list[Skipped]:
+    if "finished" not in arrays:
+        return []
+    ends = last_rows(arrays["id"])
+    ends = ends[np.equal(arrays["finished"][ends], False)]
+    return [Skipped(int(arrays["row"][end]), arrays["run"][end], "not finished") for end in ends]
+
+
+def _describe_skipped(skipped: Sequence[Skipped]) -> list[str]:
+    runs = defaultdict(list)
+    for each in skipped:
+        runs[each.reason].append(each.run)
+    return [
+        f"Not counted as a final result ({why}): {_some(names)}." for why, names in runs.items()
+    ]
+
+
+def _describe_curves(
+    arrays: Arrays, readings: Sequence[Reading], superseded: int, renamed: int
+) -> list[str]:
+    points, runs = len(arrays["id"]), len(last_rows(arrays["id"]))
+    notes = []
+    if all(reading.each_row_is_a_run for reading in readings):
+        return ["Each row is a finished run."] * ("task" not in arrays)
+    if (points > runs or superseded) and "task" not in arrays:
+        are_named = any("run" in reading.matches for reading in readings)
+        notes.append(
+            f"Rows {'that share a run name' if are_named else 'of one model'} are one curve, and "
+            f"its last point is the run's result: {points:,} points in {runs:,} "
+            f"run{'s' * (runs > 1)}. If each row is a finished run, give --each-row-final."
+        )
+    if superseded:
+        notes.append(f"{superseded:,} points were logged again, and the later entry was kept.")
+    if renamed:
+        notes.append(
+            f"{renamed:,} runs share a name but differ in a setting or a file, so they were kept "
+            "apart. If they are restarts of one run, give --one-run."
+        )
+    return notes
