@@ -99,7 +99,7 @@ class Parallel(Settings):
 class Engine(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision = "auto"
-    """Of the matmuls; master weights are always fp32. `auto` is bf16 on a GPU, fp32 on a CPU."""
+    """Of the matmuls; master weights are always fp32. `auto` is bf16 where it is native."""
     compile: bool | None = None
     """Default: on a GPU."""
     cuda_graphs: bool | None = None

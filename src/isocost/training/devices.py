@@ -27,7 +27,8 @@ def _precision(recipe: Recipe, device: torch.device) -> str:
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     asked, shape = recipe.engine.precision, recipe.shape
     if asked == "auto":
-        return "bf16" if capability and capability >= (8, 0) else "fp32"
+        cpu_has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
+        return "bf16" if (capability >= (8, 0) if capability else cpu_has_bf16) else "fp32"
     if asked == "fp8" and capability and capability < (8, 9):
         raise InputError("This GPU has no fp8 matmuls. Choose the precision bf16.")
     sizes = (shape.width, shape.ffn, shape.head_dim, recipe.data.context)

@@ -1,5 +1,6 @@
 """Where a step's time goes, by kind of kernel."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -33,6 +34,8 @@ def kernel_seconds(step: Callable[[], object], device: torch.device) -> dict[str
     """Profile one call. On a CPU, PyTorch's operators stand for the kernels."""
     on_gpu = device.type == "cuda"
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    # Or the profiler announces each start and stop on standard error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with profile(activities=[activity], acc_events=True) as trace:
         step()
         synchronize(device)

@@ -1,5 +1,6 @@
 """The decoder, written for one device. Weights are fp32, and are cast where they are used."""
 
+import math
 from dataclasses import dataclass, fields
 
 import torch
@@ -11,6 +12,8 @@ from isocost.errors import InputError
 from isocost.recipes.sections import NORM_EPS, ROTARY_BASE
 from isocost.shapes.shape import Dimensions, Shape
 from isocost.training.loss import SummedLoss
+
+_LONGEST_PLAIN_CONTEXT = 512
 
 _MAIN_SIZES = ("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab")
 _BUILT = (*_MAIN_SIZES, "gated", "tied", "qk_norm")
@@ -77,6 +80,20 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
     return torch.addcmul(x * rotary[0], partners, rotary[1]).to(x.dtype)
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention over [batch, heads, context, head_dim]."""
+    context, group = query.shape[2], query.shape[1] // key.shape[1]
+    if query.is_cuda or query.dtype == torch.float32 or context > _LONGEST_PLAIN_CONTEXT:
+        return functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=group > 1
+        )
+    # In bf16 on a CPU, plain matmuls are about four times as fast as PyTorch's fused kernel.
+    mask = query.new_full((context, context), -math.inf).triu(1).repeat(group, 1)
+    queries = query.reshape(-1, group * context, query.shape[3])
+    scores = torch.baddbmm(mask, queries, key.flatten(0, 1).mT, alpha=query.shape[3] ** -0.5)
+    return torch.bmm(scores.softmax(-1), value.flatten(0, 1)).view(query.shape)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -91,12 +108,10 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
         grouped = self.qkv(x).unflatten(-1, (-1, self.group + 2, self.head_dim))
         query, key, value = (part.flatten(2, 3) for part in grouped.split([self.group, 1, 1], 3))
-        mixed = functional.scaled_dot_product_attention(
+        mixed = _attend(
             _rotate(self.query_norm(query), rotary).transpose(1, 2),
             _rotate(self.key_norm(key), rotary).transpose(1, 2),
             value.transpose(1, 2),
-            is_causal=True,
-            enable_gqa=self.group > 1,
         )
         return self.out(mixed.transpose(1, 2).flatten(2))
 

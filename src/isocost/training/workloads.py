@@ -27,7 +27,7 @@ class StepOptions(TypedDict, total=False):
     micro_batch: Annotated[int | None, "Sequences that a device holds at once."]
     optimizer: Annotated[OptimizerName | None, "The optimizer to time. Default: that of recipes."]
     device: Annotated[Literal["cpu", "cuda"] | None, "Default: a GPU, if there is one."]
-    precision: Annotated[Precision | None, "Default: bf16 on a GPU, fp32 on a CPU."]
+    precision: Annotated[Precision | None, "Default: bf16 on devices that have it."]
     compiled: Annotated[bool | None, "Compiled or eager. Default: compiled on a GPU."]
     cuda_graphs: Annotated[bool | None, "Default: for small, compiled models on one GPU."]
     recompute: Annotated[bool | None, "Recompute each block in the backward pass."]
