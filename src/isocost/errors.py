@@ -17,6 +17,11 @@ class NoAnswerError(IsocostError):
     """The input is sound, but it supports no answer."""
 
 
+def flag(name: str) -> str:
+    """An argument's name as it is typed on the command line."""
+    return f"--{name.replace('_', '-')}"
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], fix: str = "") -> InputError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     choices = list(known)

@@ -3,13 +3,24 @@
 import functools
 import inspect
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    ParamSpec,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from isocost.errors import unknown_name
+from isocost.errors import flag, unknown_name
 from isocost.files import protecting_inputs
 from isocost.results import Result
 
@@ -20,10 +31,6 @@ R = TypeVar("R", bound=Result | None)
 def pick(group: Any, options: Mapping[str, Any]) -> Any:
     """The entries of `options` that the TypedDict `group` declares."""
     return {name: value for name, value in options.items() if name in group.__annotations__}
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def flat_signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -40,6 +47,19 @@ def flat_signature(function: Callable[..., Any]) -> inspect.Signature:
             keyword = Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint)
             parameters.append(keyword)
     return inspect.Signature(parameters, return_annotation=hints["return"])
+
+
+def text_type(hint: Any) -> Any:
+    """Text stays text for the function to read, and objects cannot be typed in a terminal."""
+    if get_origin(hint) is Annotated:
+        return text_type(get_args(hint)[0])
+    if get_origin(hint) in (Sequence, list):
+        return list[text_type(get_args(hint)[0])]  # type: ignore[misc]
+    if get_origin(hint) in (Union, UnionType):
+        options = [text_type(option) for option in get_args(hint) if option is not NoneType]
+        lists = [option for option in options if get_origin(option) is list]
+        return lists[0] if lists else str if str in options else options[0]
+    return hint if hint in (bool, int, float) or get_origin(hint) is Literal else str
 
 
 def _words(value: object) -> list[str]:

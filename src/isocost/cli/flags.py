@@ -4,31 +4,19 @@ import inspect
 import json
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import docstring_parser
 from cyclopts import Parameter
 
 from isocost import api
+from isocost.api.command import text_type
 from isocost.files import protecting_inputs
 from isocost.results import Result
 
 _WIDEST_OUTPUT = 120
-
-
-def _typed_as(hint: Any) -> Any:
-    """Text stays text for the function to read, and objects cannot be typed in a terminal."""
-    if get_origin(hint) is Annotated:
-        return _typed_as(get_args(hint)[0])
-    if get_origin(hint) in (Sequence, list):
-        return list[_typed_as(get_args(hint)[0])]  # type: ignore[misc]
-    if get_origin(hint) in (Union, UnionType):
-        options = [_typed_as(option) for option in get_args(hint) if option is not NoneType]
-        lists = [option for option in options if get_origin(option) is list]
-        return lists[0] if lists else str if str in options else options[0]
-    return hint if hint in (bool, int, float) or get_origin(hint) is Literal else str
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:
@@ -39,7 +27,7 @@ def _alternatives(hint: Any) -> tuple[Any, ...]:
 
 def _as_flag(parameter: inspect.Parameter, documented: dict[str, str]) -> inspect.Parameter:
     hint, kind = parameter.annotation, parameter.kind
-    typed = _typed_as(hint)
+    typed = text_type(hint)
     is_flag = kind is inspect.Parameter.KEYWORD_ONLY
     settings = Parameter(
         help=get_args(hint)[1] if get_origin(hint) is Annotated else documented.get(parameter.name),
