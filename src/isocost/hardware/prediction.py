@@ -1,0 +1,191 @@
+"""Speed and memory of single configurations, with intervals and breakdowns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from isocost.errors import InputError, NoAnswerError
+from isocost.estimate import Z_90, Estimate
+from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
+from isocost.hardware.catalogue import mfu
+from isocost.hardware.columns import Numbers, take
+from isocost.hardware.layout import Layout, stack_layouts
+from isocost.hardware.memory import HEADROOM, memory_bytes, memory_gb, usable_gb
+from isocost.hardware.search import evaluate, fastest_layouts
+from isocost.hardware.setup import Setup
+from isocost.hardware.step import step_seconds, tokens_per_second
+from isocost.hardware.workload import make_workload
+from isocost.shapes.arrays import stack_shapes
+from isocost.shapes.shape import Shape
+from isocost.units import BYTES_PER_GB
+
+MOST_GPUS = 2**20
+MOST_SEQUENCES = 2**26
+MOST_CONTEXT = 2**26
+
+_USUAL_TOKENS_PER_GPU, _USUAL_TOKENS, _MOST_USUAL_TOKENS = 2**15, 2**22, 2**24
+
+LayoutRequest = Layout | Mapping[str, Any] | None
+"""A whole layout, or the parts of one as in `LayoutOptions`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    tokens_per_s: Estimate
+    memory_gb: float
+    """Tensors on the fullest GPU at their peak."""
+    fits: bool
+    mfu: float | None
+    layout: Layout
+    global_batch: int
+    step_seconds: float
+    seconds: dict[str, float]
+    """The step, by part."""
+    memory: dict[str, float]
+    """The peak in GB, by part."""
+
+
+def usual_global_batch(gpus: int, context: int) -> int:
+    """Sequences in a step: 32k tokens a GPU up to 4M in all, and at most 16M on large clusters."""
+    tokens_per_gpu = min(_USUAL_TOKENS_PER_GPU, _USUAL_TOKENS / gpus)
+    sequences = gpus * 2 ** max(0, math.floor(math.log2(tokens_per_gpu / context)))
+    while sequences * context > _MOST_USUAL_TOKENS and sequences % 2 == 0:
+        sequences //= 2
+    return sequences
+
+
+def check_sizes(gpus: int, global_batch: int, context: int) -> None:
+    limits = {"gpus": MOST_GPUS, "global_batch": MOST_SEQUENCES, "context": MOST_CONTEXT}
+    for (name, most), size in zip(limits.items(), (gpus, global_batch, context), strict=True):
+        if not 1 <= size <= most:
+            raise InputError(f"{name} is {size:,}. Give a whole number from 1 to {most:,}.")
+
+
+def speeds_of(candidates: Candidates, extra_log_sd: Numbers = 0) -> list[Speed]:
+    """The full prediction for each candidate."""
+    setup, layout = candidates.setup, candidates.layout
+    work, rates = take(candidates.work, candidates.entry), candidates.setup.rates()
+    seconds = step_seconds(work, layout, rates)
+    memory = {name: it / BYTES_PER_GB for name, it in memory_bytes(work, layout, rates).items()}
+    step, peak_gb = sum(seconds.values()), sum(memory.values())
+    speed = work.global_batch * work.context / step
+    reach = np.exp(Z_90 * np.hypot(setup.log_sd(work, layout), extra_log_sd))
+    utilisation = mfu(speed, work.flops_per_token, work.gpus, setup.peak_flops)
+    return [
+        Speed(
+            tokens_per_s=Estimate(
+                *map(float, (speed[i], speed[i] / reach[i], speed[i] * reach[i]))
+            ),
+            memory_gb=float(peak_gb[i]),
+            fits=bool(peak_gb[i] <= setup.gpu.memory_gb),
+            mfu=None if utilisation is None else float(utilisation[i]),
+            layout=layout.layout(i),
+            global_batch=int(work.global_batch[i]),
+            step_seconds=float(step[i]),
+            seconds={name: float(values[i]) for name, values in seconds.items()},
+            memory={name: float(values[i]) for name, values in memory.items()},
+        )
+        for i in range(len(step))
+    ]
+
+
+_RULES = {
+    "tp": "It must divide the GPUs, the key-value heads and the feed-forward width",
+    "cp": "It must divide the GPUs and half the context",
+    "pp": "It must divide the GPUs, and suit the layers and the embedding",
+    "dp": "It must divide the global batch, and dp × tp × pp × cp must equal the GPUs",
+    "ep": "It must divide the experts and the GPUs of one stage",
+    "micro_batch": "It must divide the global batch over dp",
+    "virtual_stages": "It must divide a stage's layers, and pp must divide the micro-batches",
+}
+
+
+def _valid_layouts(asked: Candidates, given: Mapping[str, Any]) -> Candidates:
+    """Every valid completion, or an error that names the first part that cannot be as given."""
+    stack = asked.setup.software.stack
+    for name, choices in (("sharding", stack.shardings), ("recompute", stack.recomputes)):
+        if given.get(name) not in (None, *choices):
+            raise InputError(
+                f"{stack.name} has no {name} {given[name]}. "
+                f"Choose from {', '.join(choices)}, or another --stack."
+            )
+    chosen = {name: getattr(asked.layout, name) for name in _RULES}
+    valid = asked.with_layout(**{name: np.full(1, np.nan) for name in _RULES})
+    for name in OPTIONS:
+        valid = branch(valid, name)
+        options = getattr(valid.layout, name)
+        if not len(options):
+            raise InputError(
+                f"No layout of {stack.name} shares a global batch of "
+                f"{asked.work.global_batch[0]:.0f} among {asked.work.gpus[0]:.0f} GPUs. "
+                "Give a --global-batch that is a multiple of the GPUs, or other splits."
+            )
+        if name in _RULES and given.get(name) is not None:
+            valid = valid.kept(options == chosen[name])
+            if not len(valid.entry):
+                raise InputError(
+                    f"{name} cannot be {given[name]} here. {_RULES[name]}. With {stack.name}, "
+                    f"choose from {', '.join(f'{each:.0f}' for each in np.unique(options))}."
+                )
+    return valid
+
+
+def _too_large(shape: Shape, tried: Candidates, least_gb: float) -> NoAnswerError:
+    setup, work = tried.setup, tried.work
+    gpus, batch = int(work.gpus[0]), work.global_batch[0]
+    counts = 2 ** np.arange(math.ceil(math.log2(gpus)), 18)
+    batches = np.where(counts == gpus, batch, counts)
+    shapes = stack_shapes([shape] * len(counts))
+    fitting = counts[fastest_layouts(shapes, counts, batches, work.context[0], setup).memory_gb > 0]
+    if not len(fitting):
+        fix = "No number of these GPUs is enough. Try a shorter context, another GPU or --stack."
+    elif fitting[0] == gpus:
+        fix = "Another layout would fit: leave out the layout flags."
+    else:
+        fix = f"It would fit on {fitting[0]:,} GPUs."
+    return NoAnswerError(
+        f"{shape.name} does not fit on {gpus:,} {setup.gpu.name}: the leanest layout needs "
+        f"{least_gb:,.1f} GB of each GPU's {setup.gpu.memory_gb:g}, of which {HEADROOM:.0%} "
+        f"is kept free. {fix}"
+    )
+
+
+def rank_layouts(
+    shape: Shape,
+    context: int,
+    gpus: int,
+    global_batch: int | None,
+    setup: Setup,
+    layout: LayoutRequest = None,
+    count: int = 1,
+) -> list[Speed]:
+    """The `count` fastest layouts that agree with `layout` and leave headroom in memory.
+
+    A request that leaves only one layout is answered whether or not it fits.
+    """
+    given = vars(layout) if isinstance(layout, Layout) else layout or {}
+    check_sizes(gpus, global_batch or 1, context)
+    global_batch = global_batch or usual_global_batch(gpus, context)
+    work = make_workload(stack_shapes([shape]), context, gpus, global_batch)
+    valid = _valid_layouts(start(work, setup, stack_layouts([given])), given)
+    peak_gb = evaluate(memory_gb, valid)
+    fitting = valid.kept(peak_gb <= usable_gb(setup.gpu)) if len(peak_gb) > 1 else valid
+    if not len(fitting.entry):
+        raise _too_large(shape, valid, peak_gb.min())
+    order = np.argsort(-evaluate(tokens_per_second, fitting), kind="stable")
+    return speeds_of(fitting.kept(order[:count]))
+
+
+def predict_speed(
+    shape: Shape,
+    context: int,
+    gpus: int,
+    global_batch: int | None,
+    setup: Setup,
+    layout: LayoutRequest = None,
+) -> Speed:
+    """Under `layout`, with the fastest choice that fits for any part that it leaves open."""
+    return rank_layouts(shape, context, gpus, global_batch, setup, layout)[0]

@@ -1,0 +1,57 @@
+"""What measurements taught about a user's machines and software."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from isocost.files import FilePath, write_output
+from isocost.hardware.catalogue import Gpu
+from isocost.hardware.rates import FACTORS
+from isocost.results import to_json
+from isocost.stored import read_stored, stored_text
+
+_KIND, _VERSION = "profile", 1
+
+LogFactor = Annotated[float, Field(ge=-30, le=30)]
+Spread = Annotated[float, Field(ge=0, le=10)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    log_factors: dict[str, tuple[LogFactor, ...]]
+    """For each GPU, stack and pair of them: the log of the time taken over the time expected,
+    for each of FACTORS."""
+    covariance: tuple[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], ...]
+    """Of all the log factors, in their order."""
+    scatter: Spread
+    """Standard deviation of a measurement's log speed about the calibrated model."""
+    rows: int
+    gpus: tuple[str, ...]
+    devices: tuple[Gpu, ...] = ()
+    """Those measured that the built-in catalogue lacks."""
+
+    def __post_init__(self) -> None:
+        size = len(self.log_factors) * len(FACTORS)
+        if any(len(each) != len(FACTORS) for each in self.log_factors.values()):
+            raise ValueError(f"each entry of log_factors must hold {len(FACTORS)} numbers")
+        if len(self.covariance) != size or any(len(row) != size for row in self.covariance):
+            raise ValueError(f"covariance must be {size} by {size}")
+
+    def summed(self, groups: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and covariance of the summed log factors of those groups that were measured."""
+        chosen = np.kron([[name in groups for name in self.log_factors]], np.eye(len(FACTORS)))
+        means = np.ravel(list(self.log_factors.values()))
+        return chosen @ means, chosen @ np.array(self.covariance) @ chosen.T
+
+
+ProfileSource = FilePath | Profile
+
+
+def load_profile(source: ProfileSource) -> Profile:
+    return source if isinstance(source, Profile) else read_stored(source, _KIND, _VERSION, Profile)
+
+
+def save_profile(profile: Profile, path: FilePath) -> None:
+    write_output(path, stored_text(_KIND, _VERSION, to_json(profile)))

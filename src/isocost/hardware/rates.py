@@ -1,0 +1,146 @@
+"""A GPU and its software, reduced to the numbers that the formulas use."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from isocost.hardware.catalogue import Gpu, NumberFormat
+from isocost.hardware.columns import Numbers
+from isocost.hardware.constants import Constants
+from isocost.hardware.software import Software
+
+FACTORS = ("overall", "matmul", "attention", "memory", "overhead", "link", "network")
+"""The ways in which one machine and its software differ from the model's idea of them."""
+
+_STREAMING_SHARE = 0.85
+"""Share of the datasheet's memory bandwidth that a plain copy reaches."""
+_POWER_LIMITED = ("hopper", "blackwell", "blackwell-ultra")
+_HALVINGS: dict[NumberFormat, int] = {"fp8": 1, "fp4": 2}
+_GPU_TILE, _CPU_TILE = 128, 8
+_CPU_KERNEL_SECONDS = 10e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    """See `constants.PRIORS` and `Software` for the fields named after theirs."""
+
+    slowdown: Numbers
+    matmul_flops: Numbers
+    """Sustained FLOP/s of a large matmul in the blocks."""
+    head_flops: Numbers
+    """The same for the output head, which stays in 16 bits or more."""
+    attention_flops: Numbers
+    memory_bytes_per_s: Numbers
+    kernel_seconds: Numbers
+    host_scale: Numbers
+    link_bytes_per_s: Numbers
+    network_bytes_per_s: Numbers
+    link_seconds: Numbers
+    network_seconds: Numbers
+    gpus_per_node: Numbers
+    sms: Numbers
+    tile: Numbers
+
+    number_bytes: Numbers
+    gradient_bytes: Numbers
+    eager: Numbers
+    flash_attention: Numbers
+    sequence_parallel: Numbers
+    master_weights: Numbers
+    loss_chunks: Numbers
+    most_logits: Numbers
+    splits_vocab: Numbers
+    muon: Numbers
+    selects_operations: Numbers
+    """Selective recomputation is PyTorch's, by operation, and not Megatron's, of attention."""
+    uneven_stages: Numbers
+    overlaps_gradients: Numbers
+    cast_bytes: Numbers
+    tp_exposed: Numbers
+    gather_share: Numbers
+    constants: Constants
+
+    def slowed(self, log_factors: Numbers) -> "Rates":
+        """With the time of each of FACTORS, along the first axis, multiplied by e to that power."""
+        overall, matmul, attention, memory, overhead, link, network = np.exp(log_factors)
+        return replace(
+            self,
+            slowdown=self.slowdown * overall,
+            matmul_flops=self.matmul_flops / matmul,
+            head_flops=self.head_flops / matmul,
+            attention_flops=self.attention_flops / attention,
+            memory_bytes_per_s=self.memory_bytes_per_s / memory,
+            kernel_seconds=self.kernel_seconds * overhead,
+            host_scale=self.host_scale * overhead,
+            link_bytes_per_s=self.link_bytes_per_s / link,
+            link_seconds=self.link_seconds * link,
+            network_bytes_per_s=self.network_bytes_per_s / network,
+            network_seconds=self.network_seconds * network,
+        )
+
+
+def _matmul_flops(gpu: Gpu, number_format: NumberFormat, constants: Constants) -> float:
+    share = gpu.best_matmul * constants["sustained"]
+    share *= constants["throttled"] ** (gpu.family in _POWER_LIMITED)
+    share *= constants["narrow_format"] ** _HALVINGS.get(number_format, 0)
+    return gpu.peak_flops(number_format) * share
+
+
+def _attention_share(gpu: Gpu, software: Software, constants: Constants) -> float:
+    """Fused attention's share of the peak, which depends on how old a kernel is for its GPU."""
+    portable, vendor = constants["flash_hopper"], constants["flash_vendor"]
+    before_hopper = constants["flash_ampere"]
+    pytorch, tuned = {
+        "ampere": (before_hopper, before_hopper),
+        "pcie": (before_hopper * gpu.best_matmul / 0.8,) * 2,
+        "cpu": (0.4, 0.4),
+        "hopper": (portable, vendor),
+        "blackwell": (0.8 * portable, 0.85 * vendor),
+        "blackwell-ultra": (0.8 * portable, vendor),
+    }.get(gpu.family, (0.7 * portable, 0.85 * portable))
+    if software.stack.kernels != "pytorch":
+        return tuned if software.stack.kernels == "vendor" else (pytorch * tuned) ** 0.5
+    if software.stack.name == "pytorch-fsdp" and not software.compiled and gpu.family == "ampere":
+        return constants["flash_early"]
+    return pytorch
+
+
+def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
+    stack, on_cpu = software.stack, gpu.family == "cpu"
+    is_narrow = software.number_format in _HALVINGS
+    wide_format = "bf16" if is_narrow else software.number_format
+    number_bytes = 4 if "32" in wide_format else 2
+    casts = is_narrow * constants["rowwise_casts"] ** (software.precision == "fp8-rowwise")
+    return Rates(
+        slowdown=1.0,
+        matmul_flops=_matmul_flops(gpu, software.number_format, constants),
+        head_flops=_matmul_flops(gpu, wide_format, constants),
+        attention_flops=gpu.peak_flops(wide_format) * _attention_share(gpu, software, constants),
+        memory_bytes_per_s=gpu.memory_gb_per_s * 1e9 * _STREAMING_SHARE,
+        kernel_seconds=_CPU_KERNEL_SECONDS if on_cpu else constants["kernel_us"] * 1e-6,
+        host_scale=0.0 if on_cpu else 1e-3,
+        link_bytes_per_s=gpu.link_gb_per_s * 1e9 * constants["link_share"],
+        network_bytes_per_s=gpu.network_gb_per_s * 1e9 * constants["network_share"],
+        link_seconds=constants["link_us"] * 1e-6,
+        network_seconds=constants["network_us"] * 1e-6,
+        gpus_per_node=gpu.gpus_per_node,
+        sms=gpu.sms,
+        tile=_CPU_TILE if on_cpu else _GPU_TILE,
+        number_bytes=number_bytes,
+        gradient_bytes=max(number_bytes, stack.gradient_bytes * software.master_weights),
+        eager=stack.kernels == "pytorch" and not software.compiled,
+        flash_attention=software.flash_attention,
+        sequence_parallel=software.sequence_parallel,
+        master_weights=software.master_weights and number_bytes == 2,
+        loss_chunks=software.loss_chunks,
+        most_logits=stack.most_logits,
+        splits_vocab=stack.splits_vocab,
+        muon=software.optimizer == "muon",
+        selects_operations=stack.kernels == "pytorch",
+        uneven_stages=stack.uneven_stages,
+        overlaps_gradients=stack.overlaps_gradients,
+        cast_bytes=casts * constants["cast_bytes"],
+        tp_exposed=constants["tp_exposed"] if software.tp_overlap else 1.0,
+        gather_share=constants["deepspeed_gather"] if stack.name == "deepspeed" else 1.0,
+        constants=constants,
+    )

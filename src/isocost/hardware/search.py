@@ -1,0 +1,121 @@
+"""The fastest layouts that fit: every layout of a few workloads, or a pruned set for thousands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
+from isocost.hardware.columns import Numbers, take
+from isocost.hardware.layout import (
+    LAYOUT_FIELDS,
+    Layout,
+    LayoutArrays,
+)
+from isocost.hardware.memory import memory_gb, usable_gb
+from isocost.hardware.rates import Rates
+from isocost.hardware.setup import Setup
+from isocost.hardware.step import tokens_per_second
+from isocost.hardware.workload import Workload, make_workload
+from isocost.shapes.arrays import FloatArray, ShapeArrays
+
+# Arrays of this length stay in the processor's cache.
+_BLOCK = 6000
+_FINALISTS = 3
+
+
+def evaluate(
+    formula: Callable[[Workload, LayoutArrays, Rates], Numbers], candidates: Candidates
+) -> FloatArray:
+    rates, values = candidates.setup.rates(), np.empty(len(candidates.entry))
+    for first in range(0, len(values), _BLOCK):
+        block = slice(first, first + _BLOCK)
+        work = take(candidates.work, candidates.entry[block])
+        values[block] = formula(work, take(candidates.layout, block), rates)
+    return values
+
+
+def best_of_each(entry: np.ndarray, merit: np.ndarray, count: int = 1) -> np.ndarray:
+    """Positions of each entry's `count` best, by entry and then from the best down."""
+    order = np.lexsort((-merit, entry))
+    first_of_entry = np.searchsorted(entry[order], entry[order])
+    return order[np.arange(len(order)) - first_of_entry < count]
+
+
+def every_layout(work: Workload, setup: Setup, given: LayoutArrays) -> Candidates:
+    """All the valid ways to fill in the parts that `given` leaves open, whether or not they fit."""
+    return branch(start(work, setup, given), *OPTIONS)
+
+
+def _fitting(candidates: Candidates) -> Candidates:
+    return candidates.kept(evaluate(memory_gb, candidates) <= usable_gb(candidates.setup.gpu))
+
+
+def _largest(options: np.ndarray, most: Numbers) -> np.ndarray:
+    return np.where(options <= np.reshape(most, (-1, 1)), options, 1).max(axis=1)
+
+
+def _with_likely_batching(candidates: Candidates) -> Candidates:
+    """Those that fit, each with the micro-batch and interleaving that usually suit it."""
+    ones = np.ones(len(candidates.entry))
+    smallest = candidates.with_layout(micro_batch=ones, virtual_stages=ones)
+    least_gb = evaluate(memory_gb, smallest)
+    spare_gb = usable_gb(candidates.setup.gpu) - least_gb
+    fitting, least_gb = smallest.kept(spare_gb >= 0), least_gb[spare_gb >= 0]
+    doubled = fitting.with_layout(micro_batch=2 * fitting.layout.micro_batch)
+    gb_per_sequence = np.maximum(evaluate(memory_gb, doubled) - least_gb, 1e-9)
+    most = 1 + spare_gb[spare_gb >= 0] / gb_per_sequence
+    pp = fitting.layout.pp
+    most = np.where(pp > 1, np.minimum(most, fitting.replica_batch() / (8 * pp)), most)
+    fitting = fitting.with_layout(micro_batch=_largest(OPTIONS["micro_batch"](fitting), most))
+    return fitting.with_layout(virtual_stages=_largest(OPTIONS["virtual_stages"](fitting), 4))
+
+
+def _finalists(work: Workload, setup: Setup) -> Candidates:
+    open_parts = {name: np.full(len(work.gpus), np.nan) for name in LAYOUT_FIELDS}
+    splits = branch(start(work, setup, LayoutArrays(**open_parts)), "tp", "cp", "pp", "dp", "ep")
+    likely = _with_likely_batching(branch(splits, "sharding", "recompute"))
+    return likely.kept(best_of_each(likely.entry, evaluate(tokens_per_second, likely), _FINALISTS))
+
+
+@dataclass(frozen=True)
+class Fastest:
+    """An entry for each workload. Its figures are zero where no layout fits."""
+
+    tokens_per_s: FloatArray
+    memory_gb: FloatArray
+    log_sd: FloatArray
+    layouts: LayoutArrays
+
+    def layout(self, entry: int) -> Layout:
+        return self.layouts.layout(entry)
+
+
+def fastest_layouts(
+    shapes: ShapeArrays, gpus: Numbers, global_batch: Numbers, context: Numbers, setup: Setup
+) -> Fastest:
+    """The fastest layout that leaves headroom in memory, for each shape, GPU count and batch.
+
+    Each split, sharding and recomputation is tried with one likely micro-batch, and the best few
+    with all of them.
+    """
+    work = make_workload(shapes, context, gpus, global_batch)
+    finalists = _finalists(work, setup)
+    reopened = np.full(len(finalists.entry), np.nan)
+    finalists = finalists.with_layout(micro_batch=reopened, virtual_stages=reopened)
+    tried = _fitting(branch(finalists, "micro_batch", "virtual_stages"))
+    speeds = evaluate(tokens_per_second, tried)
+    best = best_of_each(tried.entry, speeds)
+    winners = tried.kept(best)
+
+    def spread(values: np.ndarray) -> FloatArray:
+        every_entry = np.zeros(len(work.gpus))
+        every_entry[winners.entry] = values
+        return every_entry
+
+    return Fastest(
+        spread(speeds[best]),
+        spread(evaluate(memory_gb, winners)),
+        spread(setup.log_sd(take(work, winners.entry), winners.layout)),
+        LayoutArrays(**{name: spread(values) for name, values in vars(winners.layout).items()}),
+    )

@@ -1,0 +1,114 @@
+"""The GPU, software and measurements that a prediction is made for."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Unpack
+
+import numpy as np
+
+from isocost.errors import InputError
+from isocost.files import FilePath
+from isocost.hardware import doubt
+from isocost.hardware.catalogue import Gpu, find_gpu
+from isocost.hardware.columns import Numbers
+from isocost.hardware.constants import fitted
+from isocost.hardware.layout import LayoutArrays
+from isocost.hardware.profile import Profile, ProfileSource, load_profile
+from isocost.hardware.rates import FACTORS, Rates, make_rates
+from isocost.hardware.software import Software, SoftwareOptions, make_software
+from isocost.hardware.workload import Workload
+from isocost.units import parse_count, parse_quantity
+
+DEFAULT_GPU = "h100"
+BITS_PER_BYTE = 8
+
+
+class ClusterOptions(SoftwareOptions, total=False):
+    gpu_file: Annotated[FilePath | None, "TOML that adds GPUs or changes prices."]
+    gpus_per_node: Annotated[int | None, "GPUs joined by the fast link. Default: the GPU's usual."]
+    internode_gbps_per_node: Annotated[
+        float | None, "A node's network rate in gigabits a second. Default: the GPU's usual."
+    ]
+    profile: Annotated[ProfileSource | None, "A file from `calibrate`."]
+
+
+class SetupOptions(ClusterOptions, total=False):
+    gpu: Annotated[str | Gpu | None, "A name from `isocost gpus`. Default: the profile's, or h100."]
+
+
+@dataclass(frozen=True)
+class Setup:
+    gpu: Gpu
+    software: Software
+    profile: Profile | None = None
+
+    def _belief(self) -> tuple[np.ndarray, np.ndarray]:
+        """Mean and covariance of the log factors."""
+        spreads = doubt.group_spreads(self.gpu, self.software)
+        mean, covariance = np.zeros(len(FACTORS)), np.zeros((len(FACTORS),) * 2)
+        if self.profile:
+            mean, covariance = self.profile.summed(list(spreads))
+            spreads = {k: v for k, v in spreads.items() if k not in self.profile.log_factors}
+        return mean, covariance + sum(np.diag(spread**2) for spread in spreads.values())
+
+    def rates(self) -> Rates:
+        return make_rates(self.gpu, self.software, fitted().constants).slowed(self._belief()[0])
+
+    def log_sd(self, work: Workload, layout: LayoutArrays) -> Numbers:
+        """Standard deviation of the log speed of a new real run of each configuration."""
+        sensitivity = doubt.sensitivities(work, layout, self.rates())
+        systematic = np.abs((sensitivity @ self._belief()[1] * sensitivity).sum(axis=1))
+        scatter = self.profile.scatter if self.profile else doubt.SCATTER
+        return np.sqrt(systematic + doubt.scatter_variance(work, sensitivity, scatter))
+
+    @property
+    def peak_flops(self) -> float | None:
+        """The dense 16-bit peak that MFU is measured against, where there is one."""
+        return self.gpu.peak_flops() if self.gpu.peak_known else None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.profile is not None and self.gpu.name in self.profile.gpus
+
+    def describe(self) -> str:
+        return f"{self.gpu.name} under {self.software.describe()}"
+
+    def evidence(self) -> str:
+        """What the speed rests on, as a sentence."""
+        if self.profile and self.is_calibrated:
+            return f"Speed is calibrated on {self.profile.rows} measured rows."
+        if not self.gpu.peak_known:
+            basis = f"a rough guess for {self.gpu.name}"
+        elif self.gpu.name in fitted().gpus:
+            basis = f"modelled from other people's runs on {self.gpu.name} and other GPUs"
+        else:
+            basis = f"modelled from the datasheet of {self.gpu.name} and runs on other GPUs"
+        return f"Speed is {basis}. To narrow it, run `isocost bench` and `isocost calibrate`."
+
+    def warnings(self) -> tuple[str, ...]:
+        if self.profile is None or self.is_calibrated:
+            return ()
+        measured = ", ".join(self.profile.gpus)
+        return (f"The profile was measured on {measured}, so it says little of {self.gpu.name}.",)
+
+
+def _on_cluster(gpu: Gpu, gpus_per_node: int | None, gigabits: float | None) -> Gpu:
+    if gpus_per_node is not None:
+        gpu = replace(gpu, gpus_per_node=parse_count(gpus_per_node, "gpus_per_node"))
+    if gigabits is not None:
+        node_gb_per_s = parse_quantity(gigabits, "internode_gbps_per_node") / BITS_PER_BYTE
+        gpu = replace(gpu, network_gb_per_s=node_gb_per_s / gpu.gpus_per_node)
+    return gpu
+
+
+def make_setup(**options: Unpack[SetupOptions]) -> Setup:
+    source, gpu = options.get("profile"), options.get("gpu")
+    profile = None if source is None else load_profile(source)
+    if gpu is None:
+        if profile and len(profile.gpus) > 1:
+            raise InputError(f"The profile covers {', '.join(profile.gpus)}. Choose with --gpu.")
+        gpu = profile.gpus[0] if profile else DEFAULT_GPU
+    if isinstance(gpu, str):
+        gpu = find_gpu(gpu, options.get("gpu_file"), extra=profile.devices if profile else ())
+    gpu = _on_cluster(gpu, options.get("gpus_per_node"), options.get("internode_gbps_per_node"))
+    software: Any = {k: v for k, v in options.items() if k in SoftwareOptions.__annotations__}
+    return Setup(gpu, make_software(gpu, **software), profile)
