@@ -21,8 +21,8 @@ _NARROW_FORMAT = np.array([0.03, 0.1, 0, 0.2, 0.3, 0, 0])
 _CPU_FORMAT = np.array([0.3, 1, 0.7, 0.5, 0.3, 0, 0])
 _FAMILIAR = ("ampere", "hopper", "blackwell", "blackwell-ultra")
 
-SCATTER = 0.03
-"""Of log speed about the calibrated model, for one GPU's work."""
+# Standard deviations of log speed about a calibrated model.
+_COMPUTE_SCATTER = 0.03
 _TRAFFIC_SCATTER = 0.3
 _EXPERT_SCATTER = 0.15
 _NUDGE = 0.2
@@ -61,8 +61,8 @@ def sensitivities(work: Workload, layout: LayoutArrays, rates: Rates) -> np.ndar
     return np.column_stack([np.ones_like(speed), *np.log(speed / slower) / _NUDGE])
 
 
-def scatter_variance(work: Workload, sensitivity: np.ndarray, scatter: float) -> Numbers:
+def scatter_variance(work: Workload, sensitivity: np.ndarray) -> Numbers:
     """What no calibration removes. Traffic, launches and routing vary most between runs."""
     restless = sensitivity[:, FACTORS.index("overhead") :].sum(axis=1)
     routing = _EXPERT_SCATTER * (work.experts > 1)
-    return scatter**2 + (_TRAFFIC_SCATTER * restless) ** 2 + routing**2
+    return _COMPUTE_SCATTER**2 + (_TRAFFIC_SCATTER * restless) ** 2 + routing**2

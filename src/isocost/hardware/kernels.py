@@ -148,10 +148,10 @@ def layer_seconds(
 
 
 def loss_seconds(work: Workload, rates: Rates, share: Placement) -> Numbers:
-    """The output head and the cross-entropy. A chunked loss makes its logits twice."""
+    """The output head and the cross-entropy."""
     constants, vocab = rates.constants, share.vocab
     head = _linear(rates, share.tokens, work.width, vocab, flops=rates.head_flops)
-    matmuls = (head.both + (rates.loss_chunks > 1) * head.forward) * misalignment(rates, work.vocab)
+    matmuls = (head.both + rates.remakes_logits * head.forward) * misalignment(rates, work.vocab)
     logit_bytes = np.where(
         rates.eager, constants["eager_logit_bytes"], constants["fused_logit_bytes"]
     )

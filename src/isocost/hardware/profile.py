@@ -26,7 +26,7 @@ class Profile:
     covariance: tuple[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], ...]
     """Of all the log factors, in their order."""
     scatter: Spread
-    """Standard deviation of a measurement's log speed about the calibrated model."""
+    """Of the measurements about the calibrated model, as a multiple of the usual."""
     rows: int
     gpus: tuple[str, ...]
     devices: tuple[Gpu, ...] = ()

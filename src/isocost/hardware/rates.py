@@ -48,6 +48,7 @@ class Rates:
     sequence_parallel: Numbers
     master_weights: Numbers
     loss_chunks: Numbers
+    remakes_logits: Numbers
     most_logits: Numbers
     splits_vocab: Numbers
     muon: Numbers
@@ -133,6 +134,7 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
         sequence_parallel=software.sequence_parallel,
         master_weights=software.master_weights and number_bytes == 2,
         loss_chunks=software.loss_chunks,
+        remakes_logits=software.loss_chunks > 1 and stack.most_logits == np.inf,
         most_logits=stack.most_logits,
         splits_vocab=stack.splits_vocab,
         muon=software.optimizer == "muon",

@@ -57,8 +57,8 @@ class Setup:
         """Standard deviation of the log speed of a new real run of each configuration."""
         sensitivity = doubt.sensitivities(work, layout, self.rates())
         systematic = np.abs((sensitivity @ self._belief()[1] * sensitivity).sum(axis=1))
-        scatter = self.profile.scatter if self.profile else doubt.SCATTER
-        return np.sqrt(systematic + doubt.scatter_variance(work, sensitivity, scatter))
+        scatter = self.profile.scatter if self.profile else 1
+        return np.sqrt(systematic + scatter**2 * doubt.scatter_variance(work, sensitivity))
 
     @property
     def peak_flops(self) -> float | None:

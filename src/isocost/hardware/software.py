@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict, Unpack
 from isocost.errors import unknown_name
 from isocost.hardware.catalogue import Gpu, NumberFormat
 from isocost.hardware.layout import RECOMPUTES, SHARDINGS, Recompute, Sharding
+from isocost.shapes.shape import Shape
 from isocost.units import parse_count
 
 DEFAULT_STACK = "isocost"
@@ -188,6 +189,11 @@ class Software:
         }
         shown = [text for text, applies in details.items() if applies]
         return ", ".join([self.stack.name, self.precision, *shown, self.optimizer])
+
+
+def usual_stack(shape: Shape) -> str:
+    """Our own trainer, unless the model has experts, which it cannot train."""
+    return DEFAULT_STACK if shape.experts == 1 else _MEGATRON.name
 
 
 def _choose(kind: str, name: str, known: Any, aliases: dict[str, str]) -> str:

@@ -1,0 +1,139 @@
+"""The rows of a speed table as whole configurations, with their blank cells filled in."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from isocost.errors import InputError
+from isocost.hardware.candidates import Candidates
+from isocost.hardware.columns import join, take
+from isocost.hardware.layout import SHARDINGS, LayoutArrays, stack_layouts
+from isocost.hardware.memory import memory_gb, usable_gb
+from isocost.hardware.prediction import Speed, check_sizes, speeds_of, usual_global_batch
+from isocost.hardware.search import best_of_each, evaluate, every_layout
+from isocost.hardware.setup import Setup, SetupOptions, make_setup
+from isocost.hardware.software import usual_stack
+from isocost.hardware.speed_table import SpeedRow, SpeedTable, in_row
+from isocost.hardware.step import tokens_per_second
+from isocost.hardware.workload import make_workload
+from isocost.shapes.arrays import stack_shapes
+from isocost.shapes.flops import DEFAULT_CONTEXT
+from isocost.shapes.named import resolve_model
+from isocost.shapes.shape import Shape
+
+_SPLITS = ("dp", "tp", "pp", "cp")
+_ROWS_AT_ONCE = 100
+_BLANK_LOG_SD = 0.04
+# Where no layout fits, those that come this near to the leanest are still in the running.
+_NEAR_LEANEST = 1.25
+
+
+@dataclass(frozen=True)
+class Configurations:
+    """Rows that share a setup."""
+
+    positions: list[int]
+    chosen: Candidates
+    """One for each position."""
+    guess_log_sd: np.ndarray
+    """The doubt that blank cells add."""
+
+
+def _shape(row: SpeedRow) -> Shape:
+    if row.shape is not None:
+        return row.shape
+    if row.shape_name and row.shape_name.lower().replace("x", "", 2).isdigit():
+        return resolve_model(row.shape_name)
+    raise InputError("There is no model. Give width and layers, or a shape such as 1024x32.")
+
+
+def _completed(row: SpeedRow, context: int) -> SpeedRow:
+    stack_layouts([row.layout])
+    split = math.prod(row.layout.get(name, 1) for name in _SPLITS)
+    gpus, context = row.gpus or split, row.context or context
+    if gpus % split or (gpus != split and all(name in row.layout for name in _SPLITS)):
+        raise InputError(f"dp × tp × pp × cp is {split}, but gpus is {gpus}. Correct one of them.")
+    check_sizes(gpus, row.global_batch or 1, context)
+    batch = row.global_batch or usual_global_batch(gpus, context)
+    if row.global_batch is None and "micro_batch" in row.layout:
+        stages = row.layout.get("pp", 1)
+        replicas = row.layout.get("dp", gpus // split)
+        batch = replicas * row.layout["micro_batch"] * (4 * stages if stages > 1 else 1)
+    return replace(row, shape=_shape(row), gpus=gpus, context=context, global_batch=batch)
+
+
+def _likeliest(candidates: Candidates, keeps_habits: bool) -> Candidates:
+    """For each row the fastest that fits, since people report the settings that they tuned."""
+    peak_gb = evaluate(memory_gb, candidates)
+    leanest = np.full(len(candidates.work.gpus), np.inf)
+    np.minimum.at(leanest, candidates.entry, peak_gb)
+    room = usable_gb(candidates.setup.gpu)
+    room = np.where(leanest <= room, room, _NEAR_LEANEST * leanest)[candidates.entry]
+    merit = evaluate(tokens_per_second, candidates) * (peak_gb <= room)
+    if keeps_habits:
+        usual = SHARDINGS.index(candidates.setup.software.stack.shardings[0])
+        merit *= 1 + (candidates.layout.sharding == usual)
+    return candidates.kept(best_of_each(candidates.entry, merit))
+
+
+def _guess_log_sd(given: LayoutArrays, chosen: LayoutArrays) -> np.ndarray:
+    blanks = np.isnan([given.dp * given.tp, given.micro_batch, given.recompute]).sum(axis=0)
+    blanks += np.isnan(given.virtual_stages) & (chosen.pp > 1)
+    return _BLANK_LOG_SD * np.sqrt(blanks)
+
+
+def _configure(name: str, rows: list[SpeedRow], setup: Setup) -> tuple[Candidates, np.ndarray]:
+    sizes = np.array([(row.context, row.gpus, row.global_batch) for row in rows], dtype=float)
+    work = make_workload(stack_shapes([_shape(row) for row in rows]), *sizes.T)
+    given = stack_layouts([row.layout for row in rows])
+    layouts = []
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        block = slice(first, first + _ROWS_AT_ONCE)
+        valid = every_layout(take(work, block), setup, take(given, block))
+        for missing in np.setdiff1d(np.arange(len(rows[block])), valid.entry):
+            row = rows[block][missing]
+            raise InputError(
+                f"In {name}, row {row.row}: no layout of {setup.software.stack.name} shares "
+                f"{row.global_batch} sequences among {row.gpus} GPUs. Give dp, tp and pp."
+            )
+        layouts.append(_likeliest(valid, "stack" in rows[0].options).layout)
+    chosen = join(layouts)
+    return Candidates(work, setup, np.arange(len(rows)), chosen), _guess_log_sd(given, chosen)
+
+
+def configurations(
+    table: SpeedTable, defaults: SetupOptions, context: int = DEFAULT_CONTEXT
+) -> Iterator[Configurations]:
+    """A blank cell takes its value from `defaults`, or else gets the usual choice.
+
+    A layout that a row states is taken as it is, even where the stack is not known to run it.
+    """
+    rows, positions_of = [], defaultdict(list)
+    for position, row in enumerate(table.rows):
+        with in_row(table.name, row.row):
+            rows.append(_completed(row, context))
+            if not (row.gpu or defaults.get("gpu") or defaults.get("profile")):
+                raise InputError("No GPU is named. Add a gpu column, or give --gpu.")
+        stack = defaults.get("stack") or usual_stack(_shape(row))
+        positions_of[row.gpu, stack, *row.options.items()].append(position)
+    for (gpu, stack, *_), positions in positions_of.items():
+        first = rows[positions[0]]
+        options: Any = {**defaults, "stack": stack, "gpu": gpu or defaults.get("gpu")}
+        with in_row(table.name, first.row):
+            setup = make_setup(**options | first.options)
+        yield Configurations(positions, *_configure(table.name, [rows[i] for i in positions], setup))
+
+
+def predict_rows(
+    table: SpeedTable, defaults: SetupOptions, context: int = DEFAULT_CONTEXT
+) -> list[tuple[Setup, Speed]]:
+    """A prediction for every row, in order."""
+    answers: dict[int, tuple[Setup, Speed]] = {}
+    for each in configurations(table, defaults, context):
+        speeds = speeds_of(each.chosen, each.guess_log_sd)
+        answers |= {i: (each.chosen.setup, it) for i, it in zip(each.positions, speeds, strict=True)}
+    return [answers[position] for position in sorted(answers)]
