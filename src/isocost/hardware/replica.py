@@ -4,7 +4,7 @@ import numpy as np
 
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.columns import Numbers, soft_maximum
-from isocost.hardware.constants import fitted_constants
+from isocost.hardware.constants import fitted
 from isocost.hardware.network import all_reduce_seconds
 from isocost.hardware.rates import make_rates
 from isocost.hardware.software import make_software
@@ -35,7 +35,7 @@ class Replica:
     def __init__(
         self, shapes: ShapeArrays, gpu: Gpu, gpus: Numbers, input_tokens: int, output_tokens: int
     ) -> None:
-        rates = make_rates(gpu, make_software(gpu, stack=_KERNELS_OF), fitted_constants())
+        rates = make_rates(gpu, make_software(gpu, stack=_KERNELS_OF), fitted().constants)
         number_seconds = rates.number_bytes / rates.memory_bytes_per_s
         self.gpus = gpus
         self._input_tokens, self._output_tokens = input_tokens, output_tokens

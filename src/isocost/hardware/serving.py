@@ -10,7 +10,7 @@ from typing import Annotated, Generic, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
-from isocost.errors import InputError, NoAnswerError
+from isocost.errors import InputError, NoAnswerError, flag
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.columns import Numbers
 from isocost.hardware.replica import Replica
@@ -75,15 +75,11 @@ class Traffic:
         )
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def make_traffic(**options: Unpack[ServingOptions]) -> Traffic:
     given: Numbers = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         parse = parse_count if name.endswith(("tokens", "gpus")) else parse_quantity
-        given[name] = parse(value, _flag(name))
+        given[name] = parse(value, flag(name))
     traffic = Traffic(**given)
     if traffic.utilisation > 1:
         raise InputError(f"--utilisation is {traffic.utilisation:g}. Give a share, such as 0.5.")
@@ -205,7 +201,7 @@ def _nearest_limits(shape: Shape, traffic: Traffic, gpu: Gpu) -> str:
     excess = {name: np.maximum(need / getattr(traffic, name), 1) for name, need in needs.items()}
     nearest = np.prod(list(excess.values()), axis=0).argmin()
     raised = [
-        f"{_flag(name)} from {getattr(traffic, name):g} to {np.ceil(need[nearest]):.0f}"
+        f"{flag(name)} from {getattr(traffic, name):g} to {np.ceil(need[nearest]):.0f}"
         for name, need in needs.items()
         if excess[name][nearest] > 1
     ]

@@ -1,0 +1,231 @@
+"""Feed exported plans to the real Megatron-LM or torchtitan, on a CPU.
+
+Run it in an environment that holds isocost and the tool (see docs/exports.md):
+
+    python scripts/check_exports.py megatron-core
+    python scripts/check_exports.py torchtitan
+"""
+
+import contextlib
+import io
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from isocost.hardware.layout import Layout
+from isocost.hardware.setup import make_setup
+from isocost.planning.exports.folder import TRAINERS, export
+from isocost.planning.exports.launch import Launch
+from isocost.recipes.schedule import rate_factor
+from isocost.shapes.shape import make_shape
+
+BASE = make_shape(256, 8, heads=8, kv_heads=4, vocab=1000)
+SHAPES = [
+    BASE,
+    replace(BASE, tied=True, kv_heads=8),
+    replace(BASE, layers=11, qk_norm=True, head_dim=48),
+    replace(BASE, gated=False),
+]
+LAYOUTS: list[tuple[Layout, dict[str, Any]]] = [
+    (Layout(), {"compiled": False}),
+    (Layout(dp=4, sharding="zero1", micro_batch=2), {"precision": "fp8"}),
+    (Layout(dp=2), {"precision": "fp16"}),
+    (Layout(dp=2, sharding="zero1"), {"precision": "mxfp8", "gpu": "b200"}),
+    (Layout(dp=8, sharding="zero2", recompute="selective"), {}),
+    (Layout(dp=4, sharding="zero3", tp=4, recompute="full"), {}),
+    (Layout(dp=16, sharding="hybrid", tp=2), {"sequence_parallel": False}),
+    (Layout(dp=2, sharding="zero1", tp=2, pp=4, virtual_stages=2), {}),
+    (Layout(dp=2, sharding="zero3", tp=2, pp=2), {}),
+    (Layout(dp=2, pp=2, virtual_stages=3), {}),
+    (Layout(dp=2, tp=2, cp=2, pp=2), {}),
+]
+
+
+def launches(stack: str) -> Iterator[Launch]:
+    for shape in SHAPES:
+        for layout, options in LAYOUTS:
+            yield Launch(
+                shape=shape,
+                context=512,
+                setup=make_setup(**{"gpu": "h100", "stack": stack, **options}),
+                layout=layout,
+                global_batch=64,
+                steps=200,
+                learning_rate=1.5e-3,
+                warmup_steps=10,
+                step_seconds=30,
+            )
+
+
+def require_equal(what: str, found: Any, planned: Any) -> None:
+    if found != planned:
+        raise SystemExit(f"{what}: the tool has {found}, and the plan {planned}")
+
+
+def check_rates(launch: Launch, rates: list[float]) -> None:
+    """Tools count steps from 0 or from 1, so a rate may be one step early or late."""
+    planned = [launch.learning_rate * rate_factor(launch.recipe, n) for n in range(launch.steps)]
+    for step in range(1, launch.steps - 1):
+        near = planned[step - 1 : step + 2]
+        require_equal(f"rate {step}", min(near) - 1e-9 <= rates[step] <= max(near) + 1e-9, True)
+
+
+def megatron_words(script: Path) -> list[str]:
+    """What bash passes on to pretrain_gpt.py, after the value that it exports."""
+    stub = 'torchrun() { printf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"; }; source "$0"'
+    given = {"DATA_PATH": "data", "TOKENIZER": "tokenizer", "MASTER_ADDR": "localhost"}
+    words = subprocess.check_output(["bash", "-c", stub, script], env=given, text=True).split("\n")
+    return [words[0], *words[words.index("pretrain_gpt.py") : -1]]
+
+
+def megatron_config(words: list[str], gpus: int) -> Any:
+    from megatron.training import argument_utils, arguments
+
+    # Only what asks about the GPU or about Transformer Engine is stood in for.
+    environment = {"WORLD_SIZE": str(gpus), "CUDA_DEVICE_MAX_CONNECTIONS": words[0]}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(sys, "argv", [*words[1:], "--no-rope-fusion"]),
+        mock.patch.object(arguments, "get_device_arch_version", return_value=9),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        args = arguments.validate_args(arguments.parse_args())
+        config = argument_utils.pretrain_cfg_container_from_args(
+            args,
+            argument_utils.gpt_config_from_args(args),
+            data_cfg=argument_utils.gpt_data_config_from_args(args),
+        )
+        config.finalize()
+        config.validate()
+    return args, config
+
+
+def megatron_parameters(config: Any) -> int:
+    """Of the whole model, built on one process from Megatron's own layers."""
+    from megatron.core import parallel_state
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.training.models.gpt import GPTModelBuilder
+
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    unsplit = {
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+        "context_parallel_size": 1,
+        "virtual_pipeline_model_parallel_size": None,
+        "pipeline_model_parallel_layout": None,
+        "sequence_parallel": False,
+        "fp8": None,
+        "transformer_impl": "local",
+        "use_cpu_initialization": True,
+        "persist_layer_norm": False,
+        "gradient_accumulation_fusion": False,
+    }
+    vars(config.model.transformer).update(unsplit)
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    model = GPTModelBuilder(config.model).build_model(groups)
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()
+    return sum(each.numel() for each in model.parameters())
+
+
+def check_megatron(script: Path, launch: Launch) -> None:
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    layout = launch.layout
+    args, config = megatron_config(megatron_words(script), layout.gpus)
+    require_equal("replicas", args.data_parallel_size, layout.dp)
+    require_equal("chunks", args.virtual_pipeline_model_parallel_size or 1, layout.virtual_stages)
+    tokens = args.train_iters * args.global_batch_size * args.seq_length
+    require_equal("tokens", tokens, launch.recipe.tokens)
+    require_equal("parameters", megatron_parameters(config), launch.shape.total_params)
+    optimizer, schedule = torch.optim.AdamW([torch.zeros(1)]), config.scheduler
+    scheduler = OptimizerParamScheduler(
+        optimizer,
+        init_lr=schedule.lr_warmup_init,
+        max_lr=config.optimizer.lr,
+        min_lr=config.optimizer.min_lr,
+        start_wd=schedule.start_weight_decay,
+        end_wd=schedule.end_weight_decay,
+        wd_incr_style=schedule.weight_decay_incr_style,
+        **{
+            name: getattr(schedule, name)
+            for name in ("lr_warmup_steps", "lr_decay_steps", "lr_decay_style", "wd_incr_steps")
+        },
+        wsd_decay_steps=schedule.wsd_decay_steps,
+        lr_wsd_decay_style=schedule.lr_wsd_decay_style,
+    )
+    rates = []
+    for _ in range(launch.steps):
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step(launch.global_batch)
+    check_rates(launch, rates)
+
+
+def check_torchtitan(module: Path, launch: Launch) -> None:
+    from torchtitan.config import ConfigLoader
+    from torchtitan.distributed.parallelism_context import ParallelismContext
+
+    # The validator imports GPU kernels for linear attention, which no exported model uses.
+    with (
+        mock.patch("torchtitan.models.common.attn_gym._load_module", return_value=None),
+        mock.patch.object(sys, "path", [str(module.parent), *sys.path]),
+    ):
+        config = ConfigLoader().load(["--module", module.stem, "--config", "planned"])
+    del sys.modules[module.stem]
+    topology = mock.Mock(world_size=launch.layout.gpus, real_pp_group_for_fake_spmd=None)
+    mesh = ParallelismContext.from_config(config.parallelism, topology, dump_folder="")
+    require_equal("replicas", mesh.dp_replicate * mesh.dp_shard, launch.layout.dp)
+    tokens = config.training.steps * config.training.num_tokens_per_train_step
+    require_equal("tokens", tokens, launch.recipe.tokens)
+    model = config.model.build()
+    model.init_states()
+    parameters = sum(each.numel() for each in model.parameters())
+    require_equal("parameters", parameters, launch.shape.total_params)
+    if stages := config.parallelism.pipeline_parallel_module_fqns_per_model_part:
+        modules = [
+            "tok_embeddings",
+            *(f"layers.{name}" for name in model.layers),
+            "norm",
+            "lm_head",
+        ]
+        require_equal("stages", [name for stage in stages for name in stage], modules)
+    optimizers = config.optim.optimizer.build(model_parts=[model])
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    decayed = [each for group in groups if group["weight_decay"] for each in group["params"]]
+    require_equal("decayed", sum(each.numel() for each in decayed), launch.shape.block_params)
+    scheduler = config.optim.lr_scheduler.build(optimizers=optimizers, training_steps=launch.steps)
+    rates = []
+    for _ in range(launch.steps):
+        rates.append(float(groups[0]["lr"]))
+        scheduler.step()
+    check_rates(launch, rates)
+
+
+def main(stack: str) -> None:
+    logging.disable(logging.WARNING)
+    check = {"megatron-core": check_megatron, "torchtitan": check_torchtitan}[stack]
+    tool, checked = TRAINERS[stack].name, 0
+    for launch in launches(stack):
+        with tempfile.TemporaryDirectory() as folder:
+            exported = export(folder, launch)
+            print(launch.layout.describe(), "-", exported.left_out.get(tool, "checking"))
+            if tool in exported.files:
+                check(exported.files[tool], launch)
+                checked += 1
+    print(f"{stack} {version(stack)} on torch {torch.__version__} accepts all {checked} exports")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

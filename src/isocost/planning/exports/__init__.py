@@ -1,0 +1,1 @@
+"""A plan as the files that launch it, one for each tool."""

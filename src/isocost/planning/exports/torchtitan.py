@@ -1,0 +1,80 @@
+"""A plan as a config module for torchtitan 0.5, which is configured in Python."""
+
+from pathlib import Path
+from pprint import pformat
+from string import Template
+
+from isocost.planning.exports.launch import Launch, require, require_trainable
+from isocost.recipes.sections import NORM_EPS, ROTARY_BASE
+
+MODULE_NAME = "torchtitan_config"
+
+
+def _parallelism(launch: Launch) -> dict[str, object]:
+    layout = launch.layout
+    # Context-parallel ranks always shard too, so they count towards the node's share.
+    in_node = max(1, min(layout.dp, launch.setup.gpu.gpus_per_node // (layout.tp * layout.cp)))
+    shards = {"none": 1, "hybrid": in_node}.get(layout.sharding, layout.dp)
+    require(layout.dp % shards == 0, f"it cannot shard {layout.dp} replicas in groups of {shards}")
+    return {
+        "data_parallel_replicate_degree": layout.dp // shards,
+        "data_parallel_shard_degree": shards,
+        "fsdp_reshard_after_forward": "never" if layout.sharding == "zero2" else "default",
+        "tensor_parallel_degree": layout.tp,
+        "enable_sequence_parallel": launch.setup.software.sequence_parallel,
+        "context_parallel_degree": layout.cp,
+        "pipeline_parallel_degree": layout.pp,
+        "pipeline_parallel_schedule": "Interleaved1F1B" if layout.virtual_stages > 1 else "1F1B",
+        "num_pp_microbatches": launch.micro_batches if layout.pp > 1 else 1,
+    }
+
+
+def _settings(launch: Launch) -> dict[str, object]:
+    shape, recipe, optimizer = launch.shape, launch.recipe, launch.recipe.optimizer
+    sizes = ("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab", "tied", "qk_norm")
+    return {
+        **{name.upper(): getattr(shape, name) for name in sizes},
+        "CONTEXT": launch.context,
+        "NORM_EPS": NORM_EPS,
+        "ROTARY_BASE": ROTARY_BASE,
+        "INIT_STD": optimizer.init_std,
+        "ADAMW": optimizer.model_dump(include={"lr", "betas", "eps", "weight_decay"}),
+        "CLIP": optimizer.clip,
+        "SCHEDULE": {
+            "warmup_steps": recipe.warmup_steps,
+            "decay_ratio": recipe.schedule.cooldown,
+            "decay_type": "linear",
+            "min_lr_factor": recipe.schedule.floor,
+        },
+        "TRAINING": {
+            "steps": recipe.steps,
+            "num_tokens_per_train_step": recipe.batch_tokens,
+            "num_tokens_per_microbatch_per_dp_rank": launch.layout.micro_batch * launch.context,
+        },
+        "PARALLELISM": _parallelism(launch),
+        "STAGE_LAYERS": launch.stage_layers,
+        "RECOMPUTE": launch.layout.recompute,
+        "COMPILE": launch.setup.software.compiled,
+        "CHECKPOINT_STEPS": launch.checkpoint_steps,
+    }
+
+
+def torchtitan_module(launch: Launch) -> str:
+    layout, shape = launch.layout, launch.shape
+    require_trainable(launch, "bf16")
+    require(launch.setup.software.optimizer == "adamw", "it is only set up for AdamW")
+    require(shape.gated, "its feed-forward is always gated")
+    require(layout.sharding != "zero1" or layout.dp == 1, "it has no zero1 sharding")
+    require(layout.pp == 1 or not shape.tied, "it cannot pipeline a tied embedding")
+    settings = "\n".join(
+        f"{name} = {pformat(value, compact=isinstance(value, list), sort_dicts=False)}".replace(
+            "\n", "\n" + " " * len(f"{name} = ")
+        )
+        for name, value in _settings(launch).items()
+    )
+    header = launch.header(
+        "Set the tokenizer and data below. With torchtitan 0.5, run in this folder on every node:",
+        f"{launch.torchrun()} -m torchtitan.train --module {MODULE_NAME} --config planned",
+    )
+    template = Path(__file__).with_name(f"{MODULE_NAME}.py.in").read_text()
+    return f"{header}\n{Template(template).substitute(settings=settings)}"

@@ -1,0 +1,169 @@
+import ast
+import subprocess
+import tomllib
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from isocost.errors import InputError
+from isocost.hardware.layout import Layout
+from isocost.hardware.setup import make_setup
+from isocost.planning.exports.folder import export
+from isocost.planning.exports.launch import Launch
+from isocost.recipes.toml import read_recipe
+from isocost.shapes.hugging_face import load_shape
+from isocost.shapes.shape import make_shape
+from isocost.training.run import train_run
+
+SHAPE = make_shape(512, 8, heads=8, kv_heads=4, vocab=1000)
+PLAN = Launch(
+    shape=SHAPE,
+    context=1024,
+    setup=make_setup(gpu="h100"),
+    layout=Layout(dp=8, sharding="zero3", tp=2, micro_batch=2, recompute="full"),
+    global_batch=64,
+    steps=1000,
+    learning_rate=7e-4,
+    warmup_steps=30,
+    step_seconds=18,
+    unique_tokens=20_000_000,
+)
+OURS, MEGATRON, TITAN = "isocost train", "Megatron-LM", "torchtitan"
+SET_UP = {"DATA_PATH": "my data", "TOKENIZER": "gpt2", "MASTER_ADDR": "node0"}
+
+
+def run_megatron_script(folder, environment):
+    stub = 'torchrun() { printf "%s\\n" "$@"; }; source "$0"'
+    command = ["/bin/bash", "-c", stub, folder / "megatron.sh"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def megatron_flags(folder):
+    """Each word that torchrun is given, with the word after it."""
+    words = run_megatron_script(folder, SET_UP).stdout.split("\n")
+    return dict(zip(words, [*words[1:], ""], strict=True))
+
+
+def titan_settings(folder):
+    statements = ast.parse((folder / "torchtitan_config.py").read_text()).body
+    values = {it.targets[0].id: it.value for it in statements if isinstance(it, ast.Assign)}
+    return {name: ast.literal_eval(value) for name, value in values.items() if name != "DATASET"}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"tied": True},
+        {"gated": False},
+        {"qk_norm": True, "head_dim": 96},
+        {"heads": 12, "head_dim": 32},
+    ],
+)
+def test_transformers_and_our_loader_build_the_planned_model(tmp_path, changes):
+    shape = replace(SHAPE, **changes)
+    export(tmp_path, replace(PLAN, shape=shape))
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert sum(each.numel() for each in model.parameters()) == shape.total_params
+    assert config.architectures == [type(model).__name__]
+    assert (config.max_position_embeddings, config.sliding_window) == (1024, None)
+    assert load_shape(tmp_path) == shape
+
+
+def test_the_run_file_holds_the_plan_and_spells_out_its_optimizer(tmp_path):
+    export(tmp_path, PLAN)
+    recipe = read_recipe(tmp_path / "run.toml")
+    assert (recipe.shape, recipe.steps, recipe.batch_tokens) == (SHAPE, 1000, 65_536)
+    assert (recipe.warmup_steps, recipe.data.unique_tokens, recipe.mup) == (30, 20_000_000, None)
+    assert (recipe.parallel.sharding, recipe.parallel.tensor) == ("fsdp", 2)
+    assert recipe.batch.micro_sequences == 2 and recipe.engine.recompute
+    assert recipe.data.corpus == str(tmp_path / "corpus")
+    text = (tmp_path / "run.toml").read_text()
+    assert tomllib.loads(text)["optimizer"].items() >= {"name": "adamw", "lr": 7e-4}.items()
+    assert "--nnodes 2 --nproc-per-node 8" in text
+
+
+def test_the_run_file_trains(tmp_path):
+    setup = replace(PLAN.setup, gpu=replace(PLAN.setup.gpu, family="cpu"))
+    setup = replace(setup, software=replace(setup.software, precision="fp32", compiled=False))
+    tiny = {"shape": make_shape(32, 1, vocab=256), "context": 32, "global_batch": 4, "steps": 20}
+    schedule = {"learning_rate": 1e-2, "warmup_steps": 2, "unique_tokens": None}
+    export(tmp_path, replace(PLAN, setup=setup, layout=Layout(micro_batch=2), **tiny, **schedule))
+    recipe = read_recipe(tmp_path / "run.toml")
+    run = train_run(
+        recipe.changed(data={"corpus": "stdlib", "validation_tokens": 1024}), tmp_path / "run"
+    )
+    assert run.tokens == 20 * 4 * 32 and run.final_loss < 5
+
+
+def test_each_trainer_gets_the_launch_priced_for_it(tmp_path):
+    pipelined = Layout(dp=2, sharding="zero1", tp=4, pp=3, virtual_stages=2)
+    setup = make_setup(gpu="h100", stack="megatron-core")
+    by_stack = {
+        "megatron-core": replace(PLAN, setup=setup, layout=pipelined, global_batch=48),
+        "torchtitan": replace(PLAN, layout=Layout(dp=16, sharding="hybrid", tp=2)),
+    }
+    assert not export(tmp_path, PLAN, by_stack).left_out
+    megatron = {
+        "--nnodes": "3",
+        "--hidden-size": "512",
+        "--ffn-hidden-size": str(SHAPE.ffn),
+        "--num-query-groups": "4",
+        "--padded-vocab-size": "1000",
+        "--global-batch-size": "48",
+        "--lr-wsd-decay-iters": "200",
+        "--hidden-dropout": "0.0",
+        "--pipeline-model-parallel-layout": "Et*2|t*2|t*1|t*1|t*1|t*1,L",
+        "--save-interval": "100",
+        "--data-path": "my data",
+    }
+    assert megatron_flags(tmp_path).items() >= megatron.items()
+    titan = titan_settings(tmp_path)
+    assert (titan["WIDTH"], titan["FFN"], titan["ADAMW"]["lr"]) == (512, SHAPE.ffn, 7e-4)
+    assert titan["TRAINING"]["num_tokens_per_train_step"] == 65_536
+    degrees = [titan["PARALLELISM"][f"data_parallel_{it}_degree"] for it in ("replicate", "shard")]
+    assert degrees == [4, 4]
+
+
+def test_megatron_does_not_start_without_data(tmp_path):
+    export(tmp_path, PLAN)
+    outcome = run_megatron_script(tmp_path, {"TOKENIZER": "gpt2"})
+    assert outcome.returncode and "DATA_PATH" in outcome.stderr and not outcome.stdout
+
+
+@pytest.mark.parametrize(
+    ("changes", "left_out", "reason"),
+    [
+        ({"layout": Layout(dp=2, sharding="zero1")}, {OURS, TITAN}, "zero1"),
+        ({"layout": Layout(dp=16, sharding="hybrid")}, {OURS, MEGATRON}, "hybrid"),
+        ({"layout": Layout(cp=2)}, {OURS}, "context"),
+        ({"layout": Layout(tp=8)}, {OURS, MEGATRON, TITAN}, "key-value heads"),
+        ({"layout": Layout(dp=3)}, {OURS, MEGATRON, TITAN}, "whole micro-batches"),
+        ({"layout": Layout(pp=2), "shape": replace(SHAPE, tied=True)}, {TITAN}, "tied"),
+        ({"shape": replace(SHAPE, gated=False)}, {TITAN}, "gated"),
+        ({"shape": replace(SHAPE, vocab=50_257)}, {MEGATRON}, "vocabulary"),
+        ({"setup": make_setup(gpu="h100", precision="fp8")}, {TITAN}, "fp8"),
+        ({"shape": replace(SHAPE, experts=4)}, {OURS, MEGATRON, TITAN, "transformers"}, "experts"),
+    ],
+)
+def test_a_tool_that_cannot_run_the_plan_gets_no_file(tmp_path, changes, left_out, reason):
+    export(tmp_path, PLAN)
+    exported = export(tmp_path, replace(PLAN, **changes))
+    assert exported.left_out.keys() == left_out
+    assert all(reason in text for text in exported.left_out.values())
+    assert set(tmp_path.glob("[!.]*")) == set(exported.files.values())
+
+
+@pytest.mark.parametrize("exported_before", [False, True])
+def test_the_user_s_own_files_are_never_replaced(tmp_path, exported_before):
+    if exported_before:
+        export(tmp_path, PLAN)
+    (tmp_path / "run.toml").write_text("mine")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(InputError, match=r"run\.toml"):
+        export(tmp_path, replace(PLAN, steps=500))
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
