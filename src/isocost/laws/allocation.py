@@ -70,7 +70,7 @@ def best_sizes(law: Law, flops: ArrayLike) -> FloatArray:
 
 def best_size_draws(law: Law, flops: float) -> FloatArray:
     """The best size on each of the law's plausible surfaces; empty if it has none."""
-    if not law.draws:
+    if law.draws is None:
         return np.empty(0)
     return _size(flops, _lowest(law.loss_draws, flops, _LOG_RATIOS))
 
@@ -79,7 +79,7 @@ def estimate_from(value: float, draws: FloatArray) -> Estimate:
     """`value`, with the middle 90% of the draws stretched to include it."""
     if not len(draws):
         return Estimate(value)
-    low, high = np.quantile(draws, QUANTILES)
+    low, high = np.quantile(draws, QUANTILES, method="inverted_cdf")
     return Estimate(value, min(float(low), value), max(float(high), value))
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from isocost.errors import unknown_name
 from isocost.laws.repeats import discounted
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import textbook_flops
@@ -23,7 +22,7 @@ class Term:
     """scale / quantity^exponent. The exponent is a coefficient's name, or a fixed number."""
 
     scale: str
-    quantity: str
+    quantity: Literal["params", "tokens", "flops", "width", "layers"]
     exponent: str | float
 
 
@@ -52,10 +51,15 @@ class Form:
         return any(term.quantity == quantity for term in self.terms)
 
     @property
+    def allocates(self) -> bool:
+        """Whether it trades size against tokens, and so has a best size."""
+        return self.uses("params") and self.uses("tokens")
+
+    @property
     def formula(self) -> str:
-        prime = "'" * self.repeats
         total = " + ".join(
-            f"{term.scale}/{_SYMBOLS.get(term.quantity, term.quantity)}{prime}"
+            f"{term.scale}/{_SYMBOLS.get(term.quantity, term.quantity)}"
+            + "'" * (self.repeats and term.quantity in _SYMBOLS)
             + f"^{term.exponent}" * (term.exponent != 1)
             for term in self.terms
         )
@@ -87,7 +91,7 @@ def exponent(term: Term, values: Coefficients) -> Any:
 
 _SIZE = Term("A", "params", "alpha")
 _DATA = Term("B", "tokens", "beta")
-_SHAPE = (Term("W", "width", "omega"), Term("H", "layers", "eta"))
+SHAPE_TERMS = (Term("W", "width", "omega"), Term("H", "layers", "eta"))
 
 FORMS = {
     form.name: form
@@ -97,15 +101,9 @@ FORMS = {
         Form("overtraining", (_SIZE, Term("B", "tokens", "alpha"))),
         Form("outer", (_SIZE, _DATA), outer=True),
         Form("repeats", (_SIZE, _DATA), repeats=True),
-        Form("shape", (_SIZE, _DATA, *_SHAPE)),
+        Form("shape", (_SIZE, _DATA, *SHAPE_TERMS)),
         Form("power-params", (_SIZE,)),
         Form("power-tokens", (_DATA,)),
         Form("power-flops", (Term("A", "flops", "alpha"),)),
     )
 }
-
-
-def form_named(name: str) -> Form:
-    if name.lower() not in FORMS:
-        raise unknown_name("form", name, FORMS)
-    return FORMS[name.lower()]

@@ -1,52 +1,24 @@
 """A law: the loss of any run, and how far that can be trusted."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import PositiveFloat
 
 from isocost.errors import InputError, NoAnswerError
 from isocost.estimate import QUANTILES, Estimate
-from isocost.laws.forms import Form, Quantities, form_named
+from isocost.laws.forms import Quantities
 from isocost.laws.points import COUNTINGS, Counting, Points, count_params
 from isocost.laws.scope import Family, FittedRange
+from isocost.laws.surfaces import FormError, Surfaces
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.shape import Dimensions
 
 MOST_TOKENS = 1e24
 _BISECTIONS = 9
 _SECANTS = 5
-
-
-@dataclass(frozen=True)
-class Surfaces:
-    """One form with one or many sets of coefficients."""
-
-    form: str
-    coefficients: dict[str, tuple[PositiveFloat, ...]]
-
-    def __post_init__(self) -> None:
-        names = form_named(self.form).coefficients
-        lengths = {len(values) for values in self.coefficients.values()}
-        if set(names) != set(self.coefficients) or len(lengths) != 1 or 0 in lengths:
-            raise InputError(f"The {self.form} form needs equally many of {', '.join(names)}.")
-
-    @classmethod
-    def of(cls, form: str, **coefficients: ArrayLike) -> "Surfaces":
-        return cls(form, {k: tuple(np.ravel(v).tolist()) for k, v in coefficients.items()})
-
-    def loss(self, runs: Quantities) -> FloatArray:
-        """(surfaces, *runs)."""
-        trailing = (1,) * max(each.ndim for each in runs.values())
-        values = {name: each.reshape(-1, *trailing) for name, each in self.arrays.items()}
-        return form_named(self.form).loss(values, runs)
-
-    @cached_property
-    def arrays(self) -> dict[str, FloatArray]:
-        return {name: np.array(values) for name, values in self.coefficients.items()}
+_POINTS_AT_ONCE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,26 +32,30 @@ class Law:
     """What the fitted models had in common, where their shapes are known."""
     size_doubt: str | None = None
     """Why the runs alone cannot tell the best size, and which runs to add."""
-    members: tuple[Surfaces, ...]
-    """The law's loss is the mean of these."""
-    draws: tuple[Surfaces, ...] = field(default=(), repr=False)
-
-    @property
-    def forms(self) -> list[Form]:
-        return [form_named(member.form) for member in self.members]
+    surface: Surfaces
+    draws: Surfaces | None = field(default=None, repr=False)
+    """Other coefficients that the fitted runs allow."""
+    error: FormError | None = None
+    warnings: tuple[str, ...] = ()
+    """What the reading and the audit of the fitted runs found."""
 
     @property
     def models_shape(self) -> bool:
-        return any(form.uses("width") for form in self.forms)
+        return self.surface.form.uses("width")
 
     @property
     def models_repeats(self) -> bool:
-        return any(form.repeats for form in self.forms)
+        return self.surface.form.repeats
 
     @property
     def floor(self) -> float:
         """The loss that endless parameters and tokens approach."""
-        return float(np.concatenate([each.arrays.get("E", [0.0]) for each in self.members]).mean())
+        return self.surface.first.get("E", 0.0)
+
+    @property
+    def noise(self) -> float | None:
+        """The standard deviation of one run's log loss about the law."""
+        return self.error.noise if self.error else None
 
     def params_of(self, shape: Dimensions[Any, Any]) -> Any:
         """The parameters of a shape, or of arrays of shapes, as this law counts them."""
@@ -87,25 +63,30 @@ class Law:
 
     def loss(self, points: Points) -> FloatArray:
         """It never rises with parameters or tokens."""
-        return _stacked(self.members, self._quantities(points)).mean(axis=0)
+        return self.surface.loss(self._quantities(points))[0]
 
     def loss_draws(self, points: Points) -> FloatArray | None:
         """Plausible losses of a new run, (draws, *points), or None where the source gives none.
 
         Each draw is one surface, the same in every call, that never rises with tokens.
         """
-        if not self.draws:
+        if self.draws is None or self.error is None:
             return None
-        return _stacked(self.draws, self._quantities(points))
+        return self.error.loss(self.draws, self._quantities(points))
 
     def predict(self, points: Points) -> list[Estimate]:
         """The loss of each point, with the 90% range for a new run."""
-        losses, draws = self.loss(points).ravel(), self.loss_draws(points)
-        if draws is None:
-            return [Estimate(loss) for loss in losses.tolist()]
-        low, high = np.quantile(draws.reshape(len(draws), -1), QUANTILES, axis=0)
-        ends = np.minimum(low, losses).tolist(), np.maximum(high, losses).tolist()
-        return list(map(Estimate, losses.tolist(), *ends))
+        flat = Points(**{k: v.ravel() for k, v in points.take(...).arrays().items()})
+        losses = self.loss(flat)
+        ends = []
+        for first in range(0, len(losses), _POINTS_AT_ONCE):
+            draws = self.loss_draws(flat.take(slice(first, first + _POINTS_AT_ONCE)))
+            if draws is None:
+                return [Estimate(loss) for loss in losses.tolist()]
+            ends.append(np.sort(draws.T)[:, [round(q * (len(draws) - 1)) for q in QUANTILES]])
+        low, high = np.concatenate(ends).T
+        columns = losses, np.minimum(low, losses), np.maximum(high, losses)
+        return list(map(Estimate, *(column.tolist() for column in columns)))
 
     def tokens_for_loss(self, loss: ArrayLike, points: Points) -> FloatArray:
         """Tokens at which each point reaches `loss`, or inf. `points.tokens` is ignored."""
@@ -145,13 +126,6 @@ class Law:
                 )
             runs |= self.family.usual_shape.at(runs["params"])
         return runs
-
-
-def _stacked(surfaces: tuple[Surfaces, ...], runs: Quantities) -> FloatArray:
-    shape = np.broadcast_shapes(*(each.shape for each in runs.values()))
-    with np.errstate(over="ignore"):
-        losses = [each.loss(runs) for each in surfaces]
-    return np.concatenate([np.broadcast_to(each, (len(each), *shape)) for each in losses])
 
 
 def require_best_size(law: Law) -> None:

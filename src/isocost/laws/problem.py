@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from isocost.laws.forms import REPEAT_COEFFICIENTS, Form, Quantities, exponent
+from isocost.laws.forms import REPEAT_COEFFICIENTS, Coefficients, Form, Quantities, exponent
 from isocost.laws.repeats import PARAM_REPEATS, PARAMS_PER_UNIQUE_TOKEN, TOKEN_REPEATS
 from isocost.shapes.arrays import FloatArray
 
@@ -66,11 +66,22 @@ class Problem:
 
     def coefficients(self, unknowns: FloatArray) -> dict[str, FloatArray]:
         """The form's own coefficients, each (B,)."""
-        values = self._columns(unknowns)
+        values = self._columns(np.clip(unknowns, -_LOG_OF_LARGEST, _LOG_OF_LARGEST))
         for term, centre in zip(self.form.terms, self._centres, strict=True):
             log_scale = unknowns[:, self.index[term.scale], None] + exponent(term, values) * centre
             values[term.scale] = np.exp(np.clip(log_scale, -_LOG_OF_LARGEST, _LOG_OF_LARGEST))
         return {name: column[:, 0] for name, column in values.items()}
+
+    def unknowns(self, coefficients: Coefficients) -> FloatArray:
+        """The inverse of `coefficients`, for one set of them."""
+        logs = {name: np.log(coefficients[name]) for name in self.index}
+        for term, centre in zip(self.form.terms, self._centres, strict=True):
+            logs[term.scale] = logs[term.scale] - exponent(term, coefficients) * centre
+        return np.array(list(logs.values()))
+
+    def log_loss(self, unknowns: FloatArray) -> FloatArray:
+        """(n,), for one set of unknowns."""
+        return self(unknowns[None])[0][0]
 
     def starts(self, typical_loss: float) -> FloatArray:
         """Laws through the middle of the runs, with shallow and steep terms in turn."""

@@ -1,9 +1,11 @@
 """Laws and allocation rules from the literature."""
 
 from isocost.laws.allocation import Allocator
-from isocost.laws.law import Law, Surfaces
+from isocost.laws.forms import FORMS
+from isocost.laws.law import Law
 from isocost.laws.problem import PUBLISHED_REPEATS
 from isocost.laws.scope import Family, FittedRange
+from isocost.laws.surfaces import Surfaces
 
 DEFAULT_LAW = "besiroglu"
 
@@ -23,7 +25,7 @@ def _chinchilla(name: str, source: str, **coefficients: float) -> Law:
         source=source,
         corpus=_MASSIVE_TEXT,
         fitted_range=_CHINCHILLA_RUNS,
-        members=(Surfaces.of("chinchilla", **coefficients),),
+        surface=Surfaces.of(FORMS["chinchilla"], **coefficients),
     )
 
 
@@ -41,7 +43,7 @@ def _gadre(name: str, corpus: str, floor: float, a: float, b: float, eta: float)
             tokens_per_param=(20, 320),
         ),
         family=Family(vocab=50_432, tied=False, context=2048),
-        members=(Surfaces.of("overtraining", **coefficients),),
+        surface=Surfaces.of(FORMS["overtraining"], **coefficients),
     )
 
 
@@ -49,17 +51,29 @@ _LAWS: tuple[Law | Allocator, ...] = (
     _chinchilla(
         "besiroglu",
         "Besiroglu et al. 2024, arXiv:2404.10102, a refit of the Chinchilla runs",
-        **{"E": 1.8172, "A": 482.01, "B": 2085.43, "alpha": 0.3478, "beta": 0.3658},
+        E=1.8172,
+        A=482.01,
+        B=2085.43,
+        alpha=0.3478,
+        beta=0.3658,
     ),
     _chinchilla(
         "hoffmann",
         "Hoffmann et al. 2022, arXiv:2203.15556, as printed",
-        **{"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.34, "beta": 0.28},
+        E=1.69,
+        A=406.4,
+        B=410.7,
+        alpha=0.34,
+        beta=0.28,
     ),
     _chinchilla(
         "sardana",
         "Sardana et al. 2024, Beyond Chinchilla-Optimal",
-        **{"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.336, "beta": 0.283},
+        E=1.69,
+        A=406.4,
+        B=410.7,
+        alpha=0.336,
+        beta=0.283,
     ),
     Law(
         name="muennighoff",
@@ -68,12 +82,12 @@ _LAWS: tuple[Law | Allocator, ...] = (
         fitted_range=FittedRange(
             params=(7.1e6, 8.67e9), tokens=(1e8, 900e9), flops=(4.3e15, 9.3e21)
         ),
-        members=(
-            Surfaces.of(
-                "repeats",
-                **{"E": 1.86914, "A": 520.825, "B": 1487.716},
-                **{"alpha": 0.3526596, "beta": 0.3526596, **PUBLISHED_REPEATS},
-            ),
+        surface=Surfaces.of(
+            FORMS["repeats"],
+            E=1.86914,
+            A=520.825,
+            B=1487.716,
+            **{"alpha": 0.3526596, "beta": 0.3526596, **PUBLISHED_REPEATS},
         ),
     ),
     _gadre("gadre-c4", "C4", 1.5083, 141.28, 189.52, 0.12124),
@@ -96,12 +110,17 @@ _LAWS: tuple[Law | Allocator, ...] = (
             layers=(3, 80),
             width_per_layer=(3.2, 320),
         ),
-        members=(
-            Surfaces.of(
-                "shape",
-                **{"E": 1.5345, "A": 441.53, "alpha": 0.36365, "B": 35314, "beta": 0.49351},
-                **{"W": 2.9507, "omega": 0.21958, "H": 0.80357, "eta": 0.47589},
-            ),
+        surface=Surfaces.of(
+            FORMS["shape"],
+            E=1.5345,
+            A=441.53,
+            alpha=0.36365,
+            B=35314,
+            beta=0.49351,
+            W=2.9507,
+            omega=0.21958,
+            H=0.80357,
+            eta=0.47589,
         ),
     ),
     Allocator(

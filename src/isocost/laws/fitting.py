@@ -1,0 +1,113 @@
+"""From a table of runs to a law."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from isocost.errors import NoAnswerError, unknown_name
+from isocost.laws.audit import Audit, audit_runs, name_rows
+from isocost.laws.classic import DEFAULT_RESAMPLES, fit_form, require_columns
+from isocost.laws.forecaster import FORECAST_FORMS, best_forecast_form, forecast
+from isocost.laws.forms import FORMS, Form
+from isocost.laws.identify import size_doubt
+from isocost.laws.law import Law
+from isocost.laws.points import Counting
+from isocost.laws.sample import Sample
+from isocost.laws.scope import FittedRange
+from isocost.laws.surfaces import DRAWS, Fitted
+from isocost.laws.tabulated import family_of, sample_of
+from isocost.runs.run_table import RunTable
+
+_LEAST_FALL = 0.002
+_NEAR_THE_BEST = 1.25
+_NOTABLE_MISS = 0.03
+
+
+def fit_law(
+    table: RunTable,
+    form: str | None = None,
+    *,
+    counting: Counting = "total",
+    resamples: int | None = None,
+) -> Law:
+    """Audit the runs and fit them: by the forecaster, unless a form is named."""
+    return fit_audited(audit_runs(table), form, counting, resamples)[0]
+
+
+def fit_audited(
+    audit: Audit, form: str | None, counting: Counting, resamples: int | None
+) -> tuple[Law, Fitted]:
+    """The law, and the fit behind it with every one of its refits."""
+    sample = sample_of(audit.runs, counting)
+    _refuse_flat(sample)
+    chosen = best_forecast_form(sample) if form is None else _form_named(form)
+    fitted = fit_sample(sample, chosen, resamples)
+    law = law_of(fitted, sample)
+    doubt = size_doubt(sample) if chosen.allocates else _one_quantity(chosen)
+    law = replace(law, counting=counting, family=family_of(audit.runs, sample), size_doubt=doubt)
+    warnings = (*audit.warnings, *_fit_warnings(law, sample, audit, resamples))
+    return replace(law, warnings=warnings), fitted
+
+
+def fit_sample(sample: Sample, form: Form, resamples: int | None = None) -> Fitted:
+    require_columns(sample, form)
+    if form.name in FORECAST_FORMS:
+        return forecast(sample, form, refits=DRAWS if resamples is None else resamples)
+    return fit_form(sample, form, DEFAULT_RESAMPLES if resamples is None else resamples)
+
+
+def law_of(fitted: Fitted, sample: Sample) -> Law:
+    return Law(
+        name=fitted.surface.form.name,
+        source=f"fitted to {len(sample):,} runs",
+        corpus="the fitted runs' own data",
+        fitted_range=FittedRange.of(sample.runs["params"], sample.runs["tokens"]),
+        surface=fitted.surface,
+        draws=fitted.draws and fitted.draws.resized(DRAWS),
+        error=fitted.error,
+    )
+
+
+def _form_named(name: str) -> Form:
+    forms = FORECAST_FORMS | FORMS
+    if name.lower() not in forms:
+        raise unknown_name("form", name, forms)
+    return forms[name.lower()]
+
+
+def _one_quantity(form: Form) -> str:
+    return (
+        f"The form {form.name} follows one quantity, so it cannot tell the best size for a budget. "
+        "Fit again with no --form."
+    )
+
+
+def _refuse_flat(sample: Sample) -> None:
+    """Every form falls with scale, so it would invent a trend for losses that do not."""
+    if np.ptp(np.log(sample.flops)) < np.log(3):
+        return
+    inputs = np.log([sample.runs[name] for name in ("params", "tokens")]).T
+    inputs -= inputs.mean(axis=0)
+    slopes = np.linalg.lstsq(inputs, sample.log_loss - sample.log_loss.mean(), rcond=1e-2)[0]
+    if (slopes * np.ptp(inputs, axis=0)).min() > -_LEAST_FALL:
+        raise NoAnswerError(
+            "Loss does not fall with parameters or tokens in these runs, so no scaling law fits "
+            "them. Check that the right column is read as loss (--loss-column)."
+        )
+
+
+def _fit_warnings(law: Law, sample: Sample, audit: Audit, resamples: int | None) -> list[str]:
+    if law.noise is None:
+        return ["There are too few runs to resample, so this form gives no intervals."] * (
+            resamples != 0
+        )
+    fitted = law.loss(sample.points)
+    misses = np.log(sample.loss / fitted)
+    limit = max(_NOTABLE_MISS, 5 * law.noise)
+    odd = (np.abs(misses) > limit) & (fitted < _NEAR_THE_BEST * fitted.min())
+    if not odd.any():
+        return []
+    return [
+        f"The law misses {name_rows(audit.runs['row'][odd].tolist())} by over {limit:.0%}. Such "
+        "runs count for little; check for a poor learning rate, or a checkpoint from mid-schedule."
+    ]

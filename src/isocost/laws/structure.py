@@ -1,0 +1,62 @@
+"""Whether the runs follow the textbook form to within plain noise."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from isocost.laws.forms import FORMS
+from isocost.laws.problem import Problem
+from isocost.laws.sample import Sample
+from isocost.laws.solver import Huber, Misfit, solve
+from isocost.shapes.arrays import FloatArray
+
+_SUSPECT, _INNOCENT = 0.001, 0.02
+_PERSUASIVE_SPARE_RUNS = 20
+_MOST_SHARE = 0.9
+
+
+def textbook_share(sample: Sample) -> float:
+    """How much of the forecast may treat the Chinchilla form as exact and the noise as random.
+
+    Real sweeps seldom earn any: their residuals curve, or go by model. A sweep earns it by
+    showing neither, with enough runs to spare that either would have been seen.
+    """
+    problem = Problem(FORMS["chinchilla"], sample.runs)
+    starts = problem.starts(float(np.median(sample.loss)))
+    unknowns = solve([Misfit(problem, sample.log_loss, Huber(1.0))], starts, tolerance=1e-5).best
+    predicted, jacobian = (each[0] for each in problem(unknowns[None]))
+    size, data = (_standardised(np.log(sample.runs[name])) for name in ("params", "tokens"))
+    cubic = np.array([size**i * data**j for i in range(4) for j in range(4 - i)])
+    by_model = np.eye(sample.models.max() + 1)[:, sample.models]
+    residuals = sample.log_loss - predicted
+    chance = min(_chance_of_gain(residuals, jacobian, extra) for extra in (cubic, by_model))
+    innocence = np.interp(math.log(chance), np.log([_SUSPECT, _INNOCENT]), [0, 1])
+    spare = max(0, len(sample) - len(unknowns))
+    return float(_MOST_SHARE * innocence * spare**4 / (spare**4 + _PERSUASIVE_SPARE_RUNS**4))
+
+
+def _standardised(values: FloatArray) -> FloatArray:
+    return (values - values.mean()) / max(values.std(), 1e-9)
+
+
+def _chance_of_gain(residuals: FloatArray, fitted: FloatArray, extra: FloatArray) -> float:
+    """The p-value of an F test: would `extra` regressors explain this much of pure noise?"""
+    (before, few), (after, many) = (
+        _unexplained(residuals, each) for each in (fitted, np.vstack([fitted, extra]))
+    )
+    added, left = many - few, len(residuals) - many
+    if added < 1 or left < 2:
+        return 1.0
+    root = np.cbrt(max(before - after, 0) / added / (after / left + 1e-12))
+    # Paulson's normal approximation, which spares an import of SciPy.
+    a, b = 2 / (9 * added), 2 / (9 * left)
+    score = ((1 - b) * root - (1 - a)) / math.sqrt(a + b * root**2)
+    return max(NormalDist().cdf(-score), 1e-12)
+
+
+def _unexplained(residuals: FloatArray, regressors: FloatArray) -> tuple[float, int]:
+    """The sum of squares that is left, and the rank of the regressors."""
+    columns = regressors.T / (np.linalg.norm(regressors, axis=1) + 1e-300)
+    effects, _, rank, _ = np.linalg.lstsq(columns, residuals, rcond=1e-3)
+    return float(((residuals - columns @ effects) ** 2).sum()), int(rank)

@@ -1,0 +1,138 @@
+"""Sets of coefficients for one form, and the error that no choice of coefficients removes."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from isocost.errors import InputError
+from isocost.laws.forms import Form, Quantities
+from isocost.laws.prior import Prior
+from isocost.laws.sample import Sample
+from isocost.shapes.arrays import FloatArray
+
+DRAWS = 400
+_KNEE_WIDTH = 0.5
+_ENDLESS = 1e30
+
+
+@dataclass(frozen=True)
+class Surfaces:
+    """One form with one or many sets of coefficients."""
+
+    form: Form
+    coefficients: dict[str, tuple[PositiveFloat, ...]]
+
+    def __post_init__(self) -> None:
+        names = self.form.coefficients
+        lengths = {len(values) for values in self.coefficients.values()}
+        if set(names) != set(self.coefficients) or len(lengths) != 1 or 0 in lengths:
+            raise InputError(f"The form needs equally many values of {', '.join(names)}.")
+
+    @classmethod
+    def of(cls, form: Form, **coefficients: ArrayLike) -> "Surfaces":
+        return cls(form, {k: tuple(np.ravel(v).tolist()) for k, v in coefficients.items()})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.coefficients.values())))
+
+    @cached_property
+    def arrays(self) -> dict[str, FloatArray]:
+        return {name: np.array(values) for name, values in self.coefficients.items()}
+
+    @property
+    def first(self) -> dict[str, float]:
+        return {name: values[0] for name, values in self.coefficients.items()}
+
+    def resized(self, count: int) -> "Surfaces":
+        """That many of the surfaces, evenly spaced, and repeated if need be."""
+        chosen = np.arange(count) * len(self) // count
+        return Surfaces.of(self.form, **{k: each[chosen] for k, each in self.arrays.items()})
+
+    def loss(self, runs: Quantities, own: Quantities | None = None) -> FloatArray:
+        """(surfaces, *runs). `own` replaces quantities with one array for each surface."""
+        shape = np.broadcast_shapes(*(each.shape for each in runs.values()))
+        values = {k: each.reshape(-1, *(1,) * len(shape)) for k, each in self.arrays.items()}
+        with np.errstate(over="ignore"):
+            losses = self.form.loss(values, {**runs, **(own or {})})
+        if losses.shape[1:] == shape:
+            return losses
+        return np.broadcast_to(losses, (len(self), *shape)).copy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormError:
+    """How real runs depart from a formula.
+
+    Past the largest fitted runs, each further doubling of parameters or tokens is worth a little
+    more or less than the formula says. So the error grows with distance, and loss still falls.
+    """
+
+    params: PositiveFloat
+    tokens: PositiveFloat
+    """With `params`, the run at which the evidence ends."""
+    bend: NonNegativeFloat
+    """Standard deviation of the log worth that parameters and tokens share. It moves the loss."""
+    tilt: NonNegativeFloat
+    """The same for the part that one gains as the other loses. It moves the best size."""
+    noise: NonNegativeFloat
+    """Standard deviation of one run's log loss."""
+
+    def loss(self, draws: Surfaces, runs: Quantities) -> FloatArray:
+        """Each surface with its own bend, tilt and noise: (draws, *runs)."""
+        trailing = (1,) * max(each.ndim for each in runs.values())
+        bend, tilt, noise = even_scores(len(draws), 3).reshape(3, -1, *trailing)
+        worth = np.expm1(
+            self.bend * bend + self.tilt * tilt * np.reshape([1, -1], (2, 1, *trailing))
+        )
+        bent = {
+            name: _bent(runs[name], knee, extra)
+            for name, knee, extra in (
+                ("params", self.params, worth[0]),
+                ("tokens", self.tokens, worth[1]),
+                ("unique_tokens", self.tokens, worth[1]),
+            )
+            if name in runs
+        }
+        return draws.loss(runs, bent) * np.exp(self.noise * noise)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What any method of fitting gives. Too few runs may leave it with no uncertainty."""
+
+    surface: Surfaces
+    draws: Surfaces | None
+    error: FormError | None
+    objective: float
+
+
+def form_error(sample: Sample, noise: float, bend: float, prior: Prior) -> FormError:
+    """The evidence ends at the best of the runs: those within about a doubling of the largest."""
+    slope = max(sample.log_loss.std(), 1e-9) / max(np.log(sample.flops).std(), 1.0)
+    weights = np.exp((sample.log_loss.min() - sample.log_loss) / (slope * np.log(2)))
+    params, tokens = (
+        float(np.exp(np.average(np.log(sample.runs[name]), weights=weights)))
+        for name in ("params", "tokens")
+    )
+    noise = float(np.hypot(noise, prior.target_noise))
+    return FormError(params=params, tokens=tokens, bend=bend, tilt=prior.tilt, noise=noise)
+
+
+def _bent(amount: FloatArray, knee: float, extra: FloatArray) -> FloatArray:
+    beyond = np.logaddexp(0, np.log(np.minimum(amount, _ENDLESS) / knee) / _KNEE_WIDTH)
+    return amount * np.exp(extra * _KNEE_WIDTH * beyond)
+
+
+@cache
+def even_scores(count: int, kinds: int) -> FloatArray:
+    """(kinds, count) fixed, nearly uncorrelated draws of unit variance.
+
+    Each row holds the quantiles of the logistic distribution, whose tails suit real misses
+    better than the normal's, in the order of an irrational rotation.
+    """
+    turns = np.sqrt([2, 3, 7, 11, 13, 17, 19, 23])[:kinds, None] * np.arange(1, count + 1) % 1
+    shares = (turns.argsort().argsort() + 0.5) / count
+    return np.log(shares / (1 - shares)) * np.sqrt(3) / np.pi
