@@ -3,7 +3,7 @@
 import functools
 import inspect
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
@@ -22,15 +22,11 @@ from typing import (
 
 from isocost.errors import flag, unknown_name
 from isocost.files import protecting_inputs
+from isocost.options import pick as pick
 from isocost.results import Result
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Result | None)
-
-
-def pick(group: Any, options: Mapping[str, Any]) -> Any:
-    """The entries of `options` that the TypedDict `group` declares."""
-    return {name: value for name, value in options.items() if name in group.__annotations__}
 
 
 def flat_signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict, Unpack
 
 from isocost.errors import InputError
+from isocost.options import given
 from isocost.shapes.shape import Shape, make_shape
 
 Model = str | Path | Shape
@@ -30,10 +31,10 @@ class ShapeOptions(TypedDict, total=False):
 
 def shape_features(**options: Unpack[ShapeOptions]) -> dict[str, Any]:
     """The options that were given, as arguments of `make_shape`."""
-    given = {name: it for name, it in options.items() if it is not None and it is not False}
-    if given.pop("plain_ffn", False):
-        given["gated"] = False
-    return given
+    features = given(options)
+    if features.pop("plain_ffn", False):
+        features["gated"] = False
+    return features
 
 
 def resolve_model(model: Model, **options: Unpack[ShapeOptions]) -> Shape:

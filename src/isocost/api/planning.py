@@ -1,0 +1,145 @@
+"""`plan`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack, get_type_hints
+
+from isocost.api.command import command, text_type
+from isocost.errors import InputError, NoAnswerError, flag, unknown_name
+from isocost.hardware.setup import ClusterOptions
+from isocost.laws.allocation import Allocator
+from isocost.laws.law import Law, require_best_size
+from isocost.laws.load import load_law
+from isocost.laws.published import DEFAULT_LAW
+from isocost.laws.rates.law import STEP_LAW, RateLaw
+from isocost.options import given, pick
+from isocost.planning.plan.launch import export_plan
+from isocost.planning.plan.options import MarketOptions, PlanOptions, make_market
+from isocost.planning.plan.priced import priced_plan
+from isocost.planning.plan.quality import Quality
+from isocost.planning.plan.request import GoalOptions, Request, make_request, reference_run
+from isocost.planning.plan.result import Plan
+from isocost.planning.plan.textbook import flops_for_rule, rule_plan, textbook_plan
+from isocost.runs.options import ReadOptions, TableSource
+from isocost.stored import read_settings, validate
+from isocost.units import format_loss
+
+_NEED_A_GPU = {"budget", "deadline", "gpus", "soonest", "tokens", "global_batch", "export"}
+_NEED_RUNS = {"form", "counting", "route", *ReadOptions.__annotations__}
+_PATHS = {"runs", "law", "profile", "gpu_file", "model", "shapes"}
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    """A request in TOML. Its keys are the flags and `runs`, and its paths start from its folder."""
+    hints = get_type_hints(PlanOptions) | {"runs": list[str]}
+    settings = {}
+    for key, value in read_settings(path).items():
+        name = "_".join(key.lower().replace("-", " ").split())
+        if name not in hints:
+            raise unknown_name(f"setting in {path}:", key, hints)
+        typed = text_type(hints[name])
+        is_list = typed == list[str]
+        words = [str(each) for each in (value if is_list and isinstance(value, list) else [value])]
+        if name == "export" or name in _PATHS:
+            beside = [path.parent / word for word in words]
+            words = [
+                str(it) if name == "export" or it.exists() else word
+                for word, it in zip(words, beside, strict=True)
+            ]
+        settings[name] = validate(typed, words if is_list else words[0], f"{path}: {key}")
+    return settings
+
+
+def _read_law(
+    runs: list[TableSource], options: PlanOptions
+) -> tuple[Law | Allocator, RateLaw, tuple[str, ...]]:
+    """The law of loss, the law of learning rate and batch, and what to warn of."""
+    if not runs:
+        if needless := sorted(_NEED_RUNS & given(options).keys()):
+            raise InputError(
+                f"{flag(needless[0])} applies to a table of runs. Give one, or drop it."
+            )
+        return load_law(options.get("law") or DEFAULT_LAW), STEP_LAW, ()
+    if options.get("law") is not None:
+        raise InputError("Runs and --law each give a law. Give one of them.")
+    from isocost.laws.fitting import fit_law
+    from isocost.laws.rates.grid import rate_law_for
+    from isocost.laws.routes import route_allocator
+    from isocost.runs.load import load_runs
+
+    table = load_runs(runs, **pick(ReadOptions, options))
+    route, counting = options.get("route") or "parametric", options.get("counting") or "total"
+    if route != "parametric":
+        return route_allocator(table, route, counting=counting), rate_law_for(table), table.warnings
+    law = fit_law(table, options.get("form"), counting=counting)
+    return law, rate_law_for(table), law.warnings
+
+
+def _with_target(request: Request, quality: Quality, as_good_as: str | None) -> Request:
+    law = quality.law
+    if as_good_as is not None:
+        params, tokens = reference_run(as_good_as)
+        fresh = replace(quality, unique_tokens=None)
+        return replace(request, target_loss=float(fresh.loss(fresh.shapeless(params), tokens)))
+    if request.target_loss is not None and request.target_loss <= law.floor:
+        raise NoAnswerError(
+            f"--target-loss {request.target_loss:g} is below the floor of the law {law.name}, "
+            f"{format_loss(law.floor)}, which no model reaches. Raise the target above the floor, "
+            "or fit a law to runs on your own corpus."
+        )
+    return request
+
+
+def _answer(
+    law: Law | Allocator, rate_law: RateLaw, request: Request, options: PlanOptions
+) -> Plan:
+    asked = given(options).keys()
+    on_gpus = bool(asked & {*_NEED_A_GPU, *MarketOptions.__annotations__})
+    if request.tokens is not None and "model" not in asked:
+        raise InputError("--tokens prices a model that you have chosen. Name it with --model.")
+    rule = law if isinstance(law, Allocator) else None
+    if rule is not None:
+        if refused := sorted(asked & {"as_good_as", "model", "shapes"}):
+            raise InputError(
+                f"{rule.name} predicts no loss, so it cannot answer {flag(refused[0])}. "
+                "Use a law of loss, such as --law besiroglu."
+            )
+        flops = flops_for_rule(rule, request)
+        if flops is not None and not on_gpus:
+            return rule_plan(rule, request, flops)
+        law = load_law(DEFAULT_LAW)
+    assert isinstance(law, Law)
+    if "model" not in asked:
+        require_best_size(law)
+    quality = Quality(law, rate_law, request.unique_tokens)
+    if rule is None:
+        request = _with_target(request, quality, options.get("as_good_as"))
+    if not on_gpus:
+        return textbook_plan(quality, request)
+    priced = priced_plan(
+        make_market(quality, options), request, rule, pick(ClusterOptions, options)
+    )
+    folder = options.get("export")
+    return priced if folder is None else export_plan(priced, folder)
+
+
+@command("plan")
+def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> Plan:
+    """Name the model to train for a budget, a loss or a deadline, with its GPUs, days and dollars.
+
+    With only --flops or --target-loss, the answer is the textbook one, in FLOPs.
+
+    Args:
+        runs: Your runs, to fit a law to; or a TOML file of these options. Flags override it.
+    """
+    files = [
+        Path(it) for it in runs if isinstance(it, str | Path) and str(it).lower().endswith(".toml")
+    ]
+    tables = [it for it in runs if not isinstance(it, str | Path) or Path(it) not in files]
+    settings: Any = {name: value for file in files for name, value in _from_file(file).items()}
+    tables += settings.pop("runs", [])
+    settings |= {name: value for name, value in options.items() if value is not None}
+    request = make_request(**pick(GoalOptions, settings))
+    law, rate_law, warnings = _read_law(tables, settings)
+    answer = _answer(law, rate_law, request, settings)
+    return replace(answer, warnings=(*warnings, *answer.warnings))

@@ -1,0 +1,1 @@
+"""Decisions: what to train, which shape is cheapest, and how to launch it."""

@@ -1,0 +1,1 @@
+"""From a law and a goal to the model to train."""

@@ -1,0 +1,146 @@
+"""What else the money could buy: other shapes, other speeds, other budgets, the rule of thumb."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import attrgetter
+
+import numpy as np
+
+from isocost.planning.plan.request import Request
+from isocost.planning.plan.result import Alternatives, BreakEven, Option, RuleOfThumb
+from isocost.planning.plan.search import Search
+from isocost.planning.plan.trials import Trials
+from isocost.shapes.flops import textbook_flops
+from isocost.units import SECONDS_PER_HOUR
+
+_RUNNERS_UP = 3
+_TOKENS_PER_PARAM = 20
+_BUDGET_FACTORS = (1 / 10, 1 / 3, 3, 10)
+_MUCH_SMALLER = 0.7
+_WORTH_THE_WAIT = 1.002
+_DEAREST_HURRY = 2
+
+
+def _option(trials: Trials, entry: int) -> Option:
+    market, offers = trials.market, trials.offers
+    return Option(
+        shape=market.shapes[offers.shape[entry]],
+        params=float(trials.params[entry]),
+        tokens=float(trials.tokens[entry]),
+        loss=float(trials.loss[entry]),
+        gpu=market.fleets[offers.fleet[entry]].gpu.name,
+        gpus=int(offers.gpus[entry]),
+        hours=float(trials.hours[entry]),
+        training_cost=float(trials.training_dollars[entry]),
+        serving_cost=float(trials.serving_dollars[entry]),
+        cost=float(trials.dollars[entry]),
+    )
+
+
+def _cheapest_of_each_shape(trials: Trials) -> list[Option]:
+    """On each kind of GPU; the cheapest is first."""
+    feasible = np.flatnonzero(trials.feasible)
+    ranked = feasible[np.argsort(trials.dollars[feasible], kind="stable")]
+    kinds = trials.offers.shape[ranked] * len(trials.market.fleets) + trials.offers.fleet[ranked]
+    _, first = np.unique(kinds, return_index=True)
+    return [_option(trials, entry) for entry in ranked[np.sort(first)]]
+
+
+def _runners_up(by_shape: Sequence[Option], chosen: Option, named: bool) -> tuple[Option, ...]:
+    """Every shape that the user named; or else the best at other widths, and on each other GPU."""
+    seen, found = {(chosen.gpu, chosen.shape if named else chosen.shape.width)}, []
+    for option in by_shape:
+        kind = option.gpu, option.shape if named else option.shape.width
+        new_gpu = all(option.gpu != gpu for gpu, _ in seen)
+        if kind not in seen and (named or new_gpu or len(found) < _RUNNERS_UP):
+            seen.add(kind)
+            found.append(option)
+    return tuple(found)
+
+
+def _cost_against_time(trials: Trials) -> tuple[Option, ...]:
+    """From the soonest on, each way that is cheaper than all the sooner ones."""
+    feasible = np.flatnonzero(trials.feasible)
+    frontier, least = [], _DEAREST_HURRY * trials.dollars[feasible].min(initial=np.inf)
+    for entry in feasible[np.argsort(trials.hours[feasible])]:
+        if trials.dollars[entry] * _WORTH_THE_WAIT < least:
+            least = trials.dollars[entry]
+            frontier.append(_option(trials, entry))
+    return tuple(frontier)
+
+
+def _cost_against_loss(search: Search, request: Request, chosen: Option) -> tuple[Option, ...]:
+    options = [chosen]
+    for factor in _BUDGET_FACTORS:
+        other = replace(request, target_loss=None, budget=chosen.cost * factor)
+        search.survey(other, sizes=4)
+        trials = search.trials(other)
+        if trials.feasible[trials.best]:
+            options.append(_option(trials, trials.best))
+    frontier: list[Option] = []
+    for option in sorted(options, key=attrgetter("cost")):
+        if option is chosen or not frontier or (option.loss or 0) < (frontier[-1].loss or 0):
+            frontier.append(option)
+    return tuple(frontier)
+
+
+def _rule_of_20(search: Search, request: Request, fleet: int) -> RuleOfThumb | None:
+    market = search.market
+    learners = market.learners(np.s_[:])
+    losses = market.quality.loss(learners, _TOKENS_PER_PARAM * market.params)
+    usual = np.abs(np.log(market.arrays.width / market.arrays.layers / market.quality.usual_ratio))
+    assert request.target_loss is not None
+    if market.named or not losses.min() <= request.target_loss <= losses.max():
+        return None
+    shape = int(np.argmin(np.where(usual < 0.4, np.abs(losses - request.target_loss), np.inf)))
+    search.price(fleet, np.array([shape]), search.counts(fleet, request), request)
+    trials = search.trials(request)
+    real = trials.least(
+        trials.dollars, (trials.offers.shape == shape) & (trials.offers.fleet == fleet)
+    )
+    params, rented = float(market.params[shape]), market.fleets[fleet]
+    tokens = float(market.quality.tokens_for_loss(request.target_loss, market.learners(shape)))
+    gpu_hours = textbook_flops(params, tokens) / rented.textbook_flops_per_s / SECONDS_PER_HOUR
+    return RuleOfThumb(
+        params=params,
+        tokens=tokens,
+        quoted_cost=gpu_hours * rented.price,
+        real=None if real is None else _option(trials, real),
+    )
+
+
+def _break_even(search: Search, by_shape: Sequence[Option], chosen: Option) -> BreakEven | None:
+    """Against the model that is cheapest to train: the plan's, or one much smaller than it."""
+    larger = min(by_shape, key=attrgetter("training_cost"))
+    small = [each for each in (chosen, *by_shape) if each.params < _MUCH_SMALLER * larger.params]
+    if not small:
+        return None
+    market, smaller = search.market, small[0]
+    large_price, small_price = (
+        market.serving_dollars_per_token[market.shapes.index(each.shape)]
+        for each in (larger, smaller)
+    )
+    if not np.inf > large_price > small_price:
+        return None
+    tokens = (smaller.training_cost - larger.training_cost) / (large_price - small_price)
+    return BreakEven(larger=larger, smaller=smaller, served_tokens=float(tokens))
+
+
+def find_alternatives(search: Search, plan: Trials, *, knows_loss: bool) -> Alternatives:
+    """Where the loss is only a stand-in that ranks batches, the shape is not varied."""
+    central = replace(plan.request, budget=None, tokens=None, soonest=False, confidence=0.5)
+    chosen = _option(Trials(plan.market, plan.offers, replace(central, tokens=plan.tokens[0])), 0)
+    request = replace(central, target_loss=chosen.loss)
+    against_time = _cost_against_time(search.trials(replace(request, deadline_hours=None)))
+    if not knows_loss:
+        return Alternatives(cost_against_time=tuple(replace(it, loss=None) for it in against_time))
+    rule_of_20 = _rule_of_20(search, request, plan.offers.fleet[0])
+    by_shape = _cheapest_of_each_shape(search.trials(request)) or [chosen]
+    return Alternatives(
+        runners_up=_runners_up(by_shape, chosen, search.market.named),
+        rule_of_20=rule_of_20,
+        break_even=_break_even(search, by_shape, chosen),
+        cost_against_time=against_time,
+        cost_against_loss=_cost_against_loss(search, request, chosen),
+        by_shape=tuple(by_shape),
+    )

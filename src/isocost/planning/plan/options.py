@@ -1,0 +1,103 @@
+"""The options of `plan`, and the market that they describe."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from isocost.errors import InputError
+from isocost.files import FilePath
+from isocost.hardware.serving import ServingOptions, make_traffic
+from isocost.hardware.setup import ClusterOptions, make_setup
+from isocost.laws.load import LawSource
+from isocost.laws.points import Counting
+from isocost.options import pick
+from isocost.planning.plan.lattice import shape_lattice
+from isocost.planning.plan.market import Fleet, Market
+from isocost.planning.plan.operations import SPOT_NODE_HOURS
+from isocost.planning.plan.quality import Quality
+from isocost.planning.plan.request import GoalOptions
+from isocost.runs.options import ReadOptions
+from isocost.shapes.flops import DEFAULT_CONTEXT
+from isocost.shapes.named import Model, ShapeOptions, resolve_model, shape_features
+from isocost.shapes.shape import Shape
+from isocost.units import Quantity, parse_count, parse_optional
+
+
+class MarketOptions(ShapeOptions, ClusterOptions, ServingOptions, total=False):
+    gpu: Annotated[
+        str | Sequence[str] | None,
+        "A name from `isocost gpus`; repeat it for several. Default: h100.",
+    ]
+    price: Annotated[
+        Quantity | Sequence[Quantity] | None,
+        "Dollars a GPU-hour, once for each --gpu. Default: the listed one.",
+    ]
+    spot: Annotated[bool, "The GPUs can be taken back at any time. Give their --price too."]
+    spot_hours: Annotated[Quantity | None, "Mean hours for which a spot node is kept. Default: 48."]
+    context: Annotated[int | None, "Tokens in a sequence. Default: the law's runs', or 2,048."]
+    model: Annotated[
+        Model | None, "Plan for this model: WIDTHxLAYERS, a config.json or a hub name."
+    ]
+    shapes: Annotated[
+        Sequence[Model] | None, "Choose among these models, as in 1024x32 1536x12x5120."
+    ]
+
+
+class PlanOptions(GoalOptions, MarketOptions, ReadOptions, total=False):
+    law: Annotated[LawSource | None, "A published law or a file from `fit`. Default: besiroglu."]
+    form: Annotated[str | None, "The form fitted to RUNS. Default: our forecaster."]
+    counting: Annotated[Counting | None, "Which parameters of RUNS count. Default: total."]
+    route: Annotated[
+        Literal["parametric", "isoflop", "envelope"] | None,
+        "How RUNS give the best size. Default: parametric.",
+    ]
+    export: Annotated[FilePath | None, "A folder for the model's config and launch files."]
+
+
+def _listed(given: Any, *, split: bool = True) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    parts = [it.split(",") if split and isinstance(it, str) else [it] for it in items]
+    return [part for each in parts for part in each]
+
+
+def _fleets(options: MarketOptions) -> list[Fleet]:
+    names = _listed(options.get("gpu")) or [None]
+    # With one GPU, a comma in its price is a decimal comma.
+    prices = _listed(options.get("price"), split=len(names) > 1) or [None] * len(names)
+    if len(prices) != len(names):
+        raise InputError(
+            f"{len(names)} GPUs have {len(prices)} prices. Give one --price for each --gpu."
+        )
+    spot_hours = parse_optional(options.get("spot_hours"), "--spot-hours")
+    spot_hours = spot_hours or (SPOT_NODE_HOURS if options.get("spot") else None)
+    if spot_hours and None in prices:
+        raise InputError("The listed prices are for on-demand GPUs. Give the spot --price.")
+    setups = [make_setup(gpu=name, **pick(ClusterOptions, options)) for name in names]
+    return [
+        Fleet(setup, setup.gpu.hourly_price(parse_optional(price, "--price")), spot_hours)
+        for setup, price in zip(setups, prices, strict=True)
+    ]
+
+
+def _named_shapes(options: MarketOptions) -> list[Shape]:
+    models = _listed(options.get("model"), split=False) + _listed(options.get("shapes"))
+    shapes = [resolve_model(model, **pick(ShapeOptions, options)) for model in models]
+    return list(dict.fromkeys(shapes))
+
+
+def make_market(quality: Quality, options: MarketOptions) -> Market:
+    family, serving, context = quality.family, pick(ServingOptions, options), options.get("context")
+    named = _named_shapes(options)
+    usual = {"vocab": family.vocab, "tied": bool(family.tied)}
+    limits = ("latency_ms", "serving_memory_gb", "serving_gpus")
+    return Market(
+        shapes=named
+        or shape_lattice(family, usual | shape_features(**pick(ShapeOptions, options))),
+        named=bool(named),
+        fleets=_fleets(options),
+        quality=quality,
+        context=family.context or DEFAULT_CONTEXT
+        if context is None
+        else parse_count(context, "--context"),
+        traffic=make_traffic(**serving),
+        limits_serving=any(serving.get(name) is not None for name in limits),
+    )

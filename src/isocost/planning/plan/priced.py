@@ -1,0 +1,211 @@
+"""A plan on real GPUs: the chosen run with its bill, its risks and its alternatives."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from isocost.estimate import Estimate
+from isocost.hardware.serving import serve
+from isocost.laws.allocation import Allocator, best_size, estimate_from
+from isocost.laws.points import Points, count_params
+from isocost.planning.plan.alternatives import find_alternatives
+from isocost.planning.plan.assumptions import fleet_assumptions, law_assumptions, shape_assumption
+from isocost.planning.plan.launch import fastest_speed, speed_command, training_settings
+from isocost.planning.plan.market import Market
+from isocost.planning.plan.operations import EVALUATION_SHARE, Operations
+from isocost.planning.plan.request import Request
+from isocost.planning.plan.result import Alternatives, PricedPlan
+from isocost.planning.plan.risk import SOURCES, BillRisk, LossRisk
+from isocost.planning.plan.search import TOLERANCE
+from isocost.planning.plan.selection import loss_risk, select
+from isocost.planning.plan.textbook import flops_valley
+from isocost.planning.plan.trials import Trials
+from isocost.shapes.flops import textbook_flops
+from isocost.shapes.shape import Shape
+from isocost.units import SECONDS_PER_HOUR, format_count, format_dollars, format_hours
+
+_MOST_PUBLIC_TOKENS = 3e13
+_SPENT_SHARE = 0.9
+
+
+def _bill_risk(plan: Trials) -> BillRisk:
+    offers = plan.offers
+    central = Trials(plan.market, offers, replace(plan.request, confidence=0.5))
+    return BillRisk(
+        tokens_per_hour=float(offers.tokens_per_hour[0]),
+        speed_log_sd=float(offers.speed_log_sd[0]),
+        start_up_hours=float(offers.start_up_hours[0]),
+        dollars_per_hour=float(offers.dollars_per_hour[0]),
+        serving_dollars=float(central.serving_dollars[0]),
+    )
+
+
+def _cost_by_assumption(risk: LossRisk, bill: BillRisk, cost: float) -> dict[str, Estimate]:
+    costs = {}
+    for source in SOURCES:
+        draws = bill.dollars(risk.tokens_to_reach(risk.loss.value, (source,)), (source,))
+        if np.max(draws) > 1.001 * np.min(draws):
+            costs[source] = estimate_from(cost, draws)
+    return dict(sorted(costs.items(), key=lambda item: (item[1].low or 0) - (item[1].high or 0)))
+
+
+def _bill(plan: Trials, request: Request, risk: LossRisk | None) -> dict[str, Any]:
+    """The plan's figures in hours and dollars. `risk` is None where no law gives the loss."""
+    bill, tokens = _bill_risk(plan), float(plan.tokens[0])
+    hours, cost = bill.hours(tokens, ()), bill.dollars(tokens, ())
+    needed: Any = tokens
+    if risk is not None and request.target_loss is not None:
+        needed = risk.tokens_to_reach(request.target_loss)
+    figures = {
+        "cost": estimate_from(cost, bill.dollars(needed)),
+        "hours": estimate_from(hours, bill.hours(needed)),
+        "training_cost": estimate_from(bill.training(tokens, ()), bill.training(tokens)),
+        "serving_cost": estimate_from(bill.serving_dollars, bill.serving(tokens)),
+        "chance_of_budget": request.budget and np.mean(bill.dollars(tokens) <= request.budget),
+        "chance_of_deadline": request.deadline_hours
+        and np.mean(bill.hours(tokens) <= request.most_hours),
+    }
+    if risk is None:
+        return figures | {"cost_to_reach_loss": None, "cost_by_assumption": {}}
+    to_reach = bill.dollars(risk.tokens_to_reach(risk.loss.value))
+    return figures | {
+        "cost_to_reach_loss": estimate_from(cost, to_reach),
+        "cost_by_assumption": _cost_by_assumption(risk, bill, cost),
+    }
+
+
+def _by_law(request: Request, risk: LossRisk, shape: Shape) -> dict[str, Any]:
+    quality, tokens = risk.quality, risk.tokens
+    params = quality.law.params_of(shape) - shape.idle_params
+    basis = quality.basis(risk.learner, tokens, risk.batch_tokens)
+    lost = float(risk.learner.log_params_lost)
+    return {
+        "loss": risk.loss,
+        "loss_basis": {name: float(value) for name, value in basis.arrays().items()},
+        "chance_of_target": risk.chance_of(request.target_loss),
+        "best_size": quality.best_size(textbook_flops(params, tokens)),
+        "valley": flops_valley(quality, request, params, risk.loss.value),
+        "law": quality.law,
+        "law_name": quality.law.name,
+        "assumptions": (
+            *law_assumptions(quality, request, Points(params, tokens)),
+            shape_assumption(quality, shape, lost),
+        ),
+    }
+
+
+def _by_rule(rule: Allocator, shape: Shape, tokens: float) -> dict[str, Any]:
+    params = count_params(shape, rule.counting)
+    flops = textbook_flops(params, tokens)
+    return {
+        "loss": rule.loss_for_flops(flops),
+        "loss_basis": None,
+        "best_size": best_size(rule, flops),
+        "law": rule,
+        "law_name": rule.name,
+        "assumptions": (
+            *rule.notes(Points(params, tokens)),
+            "The shape is the usual one of that size.",
+        ),
+    }
+
+
+def _hours_by_part(steady_hours: float, overheads: Operations) -> dict[str, float]:
+    return {
+        "steps": steady_hours,
+        "start-up": float(overheads.start_up_hours),
+        "evaluation": steady_hours * EVALUATION_SHARE,
+        "checkpoints": float(steady_hours * overheads.checkpoint_share),
+        "interruptions": float(steady_hours * overheads.interruption_share),
+    }
+
+
+def _near_the_best(alternatives: Alternatives, params: float) -> tuple[float, float] | None:
+    options = alternatives.by_shape
+    if len(options) < 2:
+        return None
+    near = [params, *(it.params for it in options if it.cost <= options[0].cost * (1 + TOLERANCE))]
+    return min(near), max(near)
+
+
+def _warnings(plan: PricedPlan) -> Iterator[str]:
+    request, basis = plan.request, plan.loss_basis
+    yield from plan.setup.warnings()
+    unspent = request.budget and plan.cost.value < _SPENT_SHARE * request.budget
+    if unspent and request.goal == "loss" and request.confidence == 0.5:
+        yield (
+            f"Only {format_dollars(plan.cost.value)} of the budget can be put to use within "
+            f"{format_hours(request.most_hours)} and the other limits. Raise --deadline or --gpus."
+        )
+    if request.unique_tokens is None and plan.tokens > _MOST_PUBLIC_TOKENS:
+        yield f"The plan needs {format_count(plan.tokens)} fresh tokens. Give --unique-tokens."
+    if basis and plan.shape.experts > 1:
+        yield "The law is for dense models. The loss is that of one with the active parameters."
+    if basis and basis["params"] > 1.15 * plan.params:
+        yield (
+            f"The law takes this model for one of {format_count(basis['params'])} parameters, "
+            "with the embedding that it assumes for its runs. If those had another, add vocab and "
+            "tied columns to them."
+        )
+
+
+def priced_plan(
+    market: Market, request: Request, rule: Allocator | None, settings: dict[str, object]
+) -> PricedPlan:
+    """With a `rule`, that sets the size, and the market's law only ranks batches.
+
+    `settings` are the user's options for the cluster and the software, for `speed_command`.
+    """
+    search, chosen = select(market, request, rule)
+    market, offers = chosen.market, chosen.offers
+    shape, fleet = market.shapes[offers.shape[0]], market.fleets[offers.fleet[0]]
+    gpus, tokens = int(offers.gpus[0]), float(chosen.tokens[0])
+    overheads = fleet.operations(shape.total_params, gpus)
+    training = training_settings(chosen, float(overheads.checkpoint_hours_apart))
+    speed = fastest_speed(shape, market.context, gpus, training.global_batch, fleet.setup)
+    assert speed is not None
+    risk = loss_risk(chosen)
+    about_loss = _by_rule(rule, shape, tokens) if rule else _by_law(request, risk, shape)
+    about_loss["assumptions"] += tuple(fleet_assumptions(fleet, request, market.context))
+    serving = None
+    if request.served_tokens or market.limits_serving:
+        server = market.fleets[market.serving_dollars_by_fleet[:, offers.shape[0]].argmin()]
+        serving = serve(shape, market.traffic, server.gpu, server.price)
+        about_loss["assumptions"] += serving.assumptions
+    alternatives = find_alternatives(search, chosen, knows_loss=rule is None)
+    plan = PricedPlan(
+        params=shape.total_params,
+        tokens=tokens,
+        flops=textbook_flops(shape.active_params, tokens),
+        epochs=request.epochs(tokens),
+        sizes_within_2_percent=None
+        if market.named
+        else _near_the_best(alternatives, shape.total_params),
+        request=request,
+        shape=shape,
+        context=market.context,
+        gpu=fleet.gpu.name,
+        gpus=gpus,
+        price=fleet.price,
+        stack=fleet.setup.software.stack.name,
+        layout=speed.layout,
+        memory_gb=speed.memory_gb,
+        tokens_per_s=speed.tokens_per_s,
+        mfu=speed.mfu,
+        hours_by_part=_hours_by_part(
+            tokens / speed.tokens_per_s.value / SECONDS_PER_HOUR, overheads
+        ),
+        training=training,
+        serving=serving,
+        alternatives=alternatives,
+        speed_command=speed_command(
+            shape, market.context, speed, settings | {"gpu": fleet.gpu.name}
+        ),
+        speed=speed,
+        setup=fleet.setup,
+        **about_loss,
+        **_bill(chosen, request, None if rule else risk),
+    )
+    return replace(plan, warnings=tuple(_warnings(plan)))

@@ -1,0 +1,128 @@
+"""The loss of a planned run: the law, after allowing for shape, batch and repeated data.
+
+Each allowance turns the run into the plain run that would reach the same loss. The law is then
+asked about that one, so `predict` on a plan's `loss_basis` gives the plan's loss.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from isocost.estimate import Estimate
+from isocost.hardware.columns import Numbers
+from isocost.laws.allocation import best_size
+from isocost.laws.law import MOST_TOKENS, Law
+from isocost.laws.points import Points
+from isocost.laws.rates.batch import token_overhead
+from isocost.laws.rates.law import RateLaw
+from isocost.laws.repeats import (
+    PARAM_REPEATS,
+    PARAMS_PER_UNIQUE_TOKEN,
+    discounted,
+    effective_tokens,
+)
+from isocost.laws.scope import Family
+from isocost.planning.plan.shape_effect import log_params_lost, shape_at_ratio
+from isocost.shapes.arrays import FloatArray, ShapeArrays
+from isocost.shapes.shape import DEFAULT_VOCAB
+
+USUAL_RATIO = 96
+"""Width over layers, taken for a law's runs where they do not say."""
+
+_SMALLEST_USUAL_VOCAB = 32_000
+_BISECTIONS = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learners:
+    """Models as the law sees them. A textbook plan has `params` alone."""
+
+    params: Numbers
+    non_embedding_params: Numbers = None
+    width: Numbers = None
+    layers: Numbers = None
+    log_params_lost: Numbers = 0.0
+    """To shape. It is already taken off `params`."""
+
+
+@dataclass(frozen=True)
+class Quality:
+    law: Law
+    rate_law: RateLaw
+    unique_tokens: float | None = None
+
+    @property
+    def family(self) -> Family:
+        return self.law.family or Family()
+
+    @property
+    def usual_ratio(self) -> float:
+        ratios = self.family.width_per_layer
+        return USUAL_RATIO if ratios is None else float(np.sqrt(ratios[0] * ratios[1]))
+
+    def learners(self, shapes: ShapeArrays) -> Learners:
+        """Credits each shape with the embedding that the law's runs had, whatever its own."""
+        vocab = self.family.vocab or np.where(
+            shapes.vocab < _SMALLEST_USUAL_VOCAB, shapes.vocab, DEFAULT_VOCAB
+        )
+        changes: dict[str, Any] = {"vocab": vocab, "tied": float(bool(self.family.tied))}
+        embedding = self.law.params_of(replace(shapes, **changes)) - shapes.non_embedding_params
+        blocks = shapes.non_embedding_params - shapes.idle_params
+        lost: Numbers = np.zeros_like(blocks)
+        if not self.law.models_shape:
+            ratio = shapes.width / shapes.layers
+            lost = log_params_lost(blocks, ratio, self.usual_ratio)
+            embedding = embedding * np.cbrt(self.usual_ratio / ratio * np.exp(-lost))
+        return Learners(
+            params=blocks * np.exp(-lost) + embedding,
+            non_embedding_params=blocks,
+            width=shapes.width,
+            layers=shapes.layers,
+            log_params_lost=lost,
+        )
+
+    def shapeless(self, params: Numbers) -> Learners:
+        """Models of the usual shape."""
+        if self.law.models_shape and self.family.usual_shape is None:
+            width, layers = shape_at_ratio(params, USUAL_RATIO)
+            return Learners(params=params, width=width, layers=layers)
+        return Learners(params=params)
+
+    def best_size(self, flops: float) -> Estimate:
+        """Empty for a law that cannot answer without a shape."""
+        if self.law.models_shape and self.family.usual_shape is None:
+            return Estimate(np.nan)
+        return best_size(self.law, flops)
+
+    def batch_ratio(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
+        """The batch over the best batch for the run."""
+        return batch_tokens / self.rate_law.batch_tokens(learners.non_embedding_params, tokens)
+
+    def basis(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers = None) -> Points:
+        """The plain runs of equal loss. With no `batch_tokens`, the batch is the best one."""
+        params, unique = learners.params, self.unique_tokens
+        if batch_tokens is not None:
+            tokens = tokens / token_overhead(self.batch_ratio(learners, tokens, batch_tokens))
+        if unique is not None and not self.law.models_repeats:
+            params = discounted(params, PARAMS_PER_UNIQUE_TOKEN * unique, PARAM_REPEATS)
+            tokens, unique = effective_tokens(tokens, unique), None
+        if self.law.models_shape:
+            return Points(params, tokens, unique, learners.width, learners.layers)
+        return Points(params, tokens, unique)
+
+    def loss(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers = None) -> FloatArray:
+        return self.law.loss(self.basis(learners, tokens, batch_tokens))
+
+    def tokens_for_loss(
+        self, loss: float, learners: Learners, batch_tokens: Numbers = None
+    ) -> FloatArray:
+        """Infinite where the loss is out of reach."""
+        needed = self.law.tokens_for_loss(loss, self.basis(learners, 1.0))
+        reachable = self.basis(learners, MOST_TOKENS, batch_tokens).tokens > needed
+        low, high = np.zeros_like(needed), np.full_like(needed, np.log(MOST_TOKENS))
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            enough = self.basis(learners, np.exp(middle), batch_tokens).tokens >= needed
+            low, high = np.where(enough, low, middle), np.where(enough, middle, high)
+        return np.where(reachable, np.exp(high), np.inf)

@@ -1,0 +1,159 @@
+"""Plans: the textbook one in FLOPs, and the priced one on real GPUs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from isocost.estimate import Estimate
+from isocost.hardware.layout import Layout
+from isocost.hardware.prediction import Speed
+from isocost.hardware.serving import Serving
+from isocost.hardware.setup import Setup
+from isocost.laws.allocation import Allocator
+from isocost.laws.law import Law
+from isocost.planning.exports.folder import Exported
+from isocost.planning.plan.request import Request
+from isocost.planning.plan.summary import summarise_priced, summarise_textbook
+from isocost.results import EVIDENCE, Result, Summary
+from isocost.shapes.shape import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Result):
+    """The model to train. Without a GPU, compute is 6ND, and 2N for each served token."""
+
+    params: float
+    tokens: float
+    loss: Estimate | None
+    flops: float
+    """6ND."""
+    serving_flops: float = 0
+    epochs: float | None = None
+    best_size: Estimate
+    """Where the law puts the bottom of the valley for these FLOPs, with nothing served."""
+    sizes_within_2_percent: tuple[float, float] | None = None
+    """Parameters of the models that reach this loss for at most 2% more."""
+    chance_of_target: float | None = None
+    request: Request
+    law_name: str
+    assumptions: tuple[str, ...]
+    law: Law | Allocator = field(metadata=EVIDENCE, repr=False)
+    valley: tuple[tuple[float, float], ...] = field(default=(), metadata=EVIDENCE, repr=False)
+    """Parameters, and the FLOPs that they need for this loss over the least FLOPs."""
+
+    def summary(self) -> Summary:
+        return summarise_textbook(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """Another way to train, at its central estimate."""
+
+    shape: Shape
+    params: float
+    tokens: float
+    loss: float | None
+    gpu: str
+    gpus: int
+    hours: float
+    training_cost: float
+    serving_cost: float
+    cost: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleOfThumb:
+    """Twenty tokens a parameter, for the plan's loss."""
+
+    params: float
+    tokens: float
+    quoted_cost: float
+    """Training alone, as 6ND at 40% MFU."""
+    real: Option | None
+    """None where no such run is within the limits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BreakEven:
+    """Two models of the plan's loss, and the served tokens past which the smaller is cheaper."""
+
+    larger: Option
+    smaller: Option
+    served_tokens: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternatives:
+    """Each reaches the plan's loss, except along `cost_against_loss`."""
+
+    runners_up: tuple[Option, ...] = ()
+    rule_of_20: RuleOfThumb | None = None
+    break_even: BreakEven | None = None
+    cost_against_time: tuple[Option, ...] = ()
+    cost_against_loss: tuple[Option, ...] = ()
+    by_shape: tuple[Option, ...] = field(default=(), metadata=EVIDENCE, repr=False)
+    """The cheapest way to train each shape that the search priced."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    global_batch: int
+    """Sequences."""
+    batch_tokens: int
+    best_batch_tokens: float
+    steps: int
+    warmup_steps: int
+    learning_rate: float
+    checkpoint_minutes: float
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackPrice:
+    """The planned run on the software of an exported file."""
+
+    stack: str
+    layout: Layout
+    hours: Estimate
+    training_cost: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class PricedPlan(Plan):
+    cost: Estimate
+    """Training plus serving. For a target loss, the interval is that of getting there."""
+    hours: Estimate
+    training_cost: Estimate
+    """Of the run as planned, whatever loss it ends on."""
+    serving_cost: Estimate
+    cost_to_reach_loss: Estimate | None
+    """If the model trains on, or stops early, until it has the predicted loss."""
+    cost_by_assumption: dict[str, Estimate]
+    """The same, with one source of doubt at a time; the one that matters most is first."""
+    chance_of_budget: float | None
+    chance_of_deadline: float | None
+
+    shape: Shape
+    context: int
+    gpu: str
+    gpus: int
+    price: float
+    stack: str
+    layout: Layout
+    memory_gb: float
+    tokens_per_s: Estimate
+    mfu: float | None
+    hours_by_part: dict[str, float]
+    training: TrainingSettings
+    serving: Serving | None
+    loss_basis: dict[str, Any] | None
+    """The plain run of equal loss: `predict` on these values gives the plan's loss."""
+    alternatives: Alternatives
+    speed_command: str | None
+    """Gives the plan's speed and memory, with their breakdown."""
+    exported: Exported | None = None
+    exported_prices: tuple[StackPrice, ...] = ()
+    speed: Speed = field(metadata=EVIDENCE, repr=False)
+    setup: Setup = field(metadata=EVIDENCE, repr=False)
+
+    def summary(self) -> Summary:
+        return summarise_priced(self)

@@ -1,0 +1,143 @@
+"""Plans in FLOPs alone: 6ND to train, and 2N for each served token."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from isocost.errors import InputError, NoAnswerError
+from isocost.laws.allocation import Allocator, best_size, on_budget
+from isocost.laws.law import MOST_TOKENS
+from isocost.laws.points import Points
+from isocost.planning.plan.assumptions import textbook_assumptions
+from isocost.planning.plan.quality import Quality
+from isocost.planning.plan.request import Request
+from isocost.planning.plan.result import Plan
+from isocost.planning.plan.risk import LossRisk, with_reserve
+from isocost.planning.plan.search import TOLERANCE
+from isocost.shapes.arrays import FloatArray
+from isocost.shapes.flops import SERVING_FLOPS_PER_WEIGHT, textbook_flops
+from isocost.units import format_count, format_loss, format_scientific
+
+_SIZES = (1e2, 1e16)
+_GRID, _ZOOMS = 129, 4
+
+
+def _serving_flops(params: FloatArray | float, request: Request) -> FloatArray:
+    return np.multiply(SERVING_FLOPS_PER_WEIGHT * request.served_tokens, params)
+
+
+def _tokens_and_objective(
+    quality: Quality, request: Request, params: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    learners, serving = quality.shapeless(params), _serving_flops(params, request)
+    if request.target_loss is not None:
+        tokens = quality.tokens_for_loss(request.target_loss, learners)
+        return tokens, textbook_flops(params, tokens) + serving
+    assert request.flops is not None
+    tokens = (request.flops - serving) / textbook_flops(params, 1)
+    return tokens, np.where(tokens >= 1, quality.loss(learners, np.maximum(tokens, 1)), np.inf)
+
+
+def _out_of_reach(quality: Quality, request: Request, largest: float) -> NoAnswerError:
+    if request.target_loss is None:
+        least = format_scientific(10 * float(_serving_flops(_SIZES[0], request) + _SIZES[0] * 6), 1)
+        return NoAnswerError(f"--flops is too small to train any model. Give at least {least}.")
+    lowest = float(quality.loss(quality.shapeless(largest), MOST_TOKENS))
+    limits = {"--max-params": request.most_params, "--unique-tokens": request.unique_tokens}
+    named = " and ".join(f"{flag} {format_count(it)}" for flag, it in limits.items() if it)
+    return NoAnswerError(
+        f"A loss of {format_loss(request.target_loss)} is out of reach"
+        f"{named and f' with {named}'}: endless training gets to {format_loss(lowest)}. "
+        f"Raise --target-loss above that{named and ', or raise the limit'}."
+    )
+
+
+def _best_run(quality: Quality, request: Request) -> LossRisk:
+    low, high = _SIZES[0], min(_SIZES[1], request.most_params or np.inf)
+    for _ in range(_ZOOMS):
+        params = np.geomspace(low, high, _GRID)
+        tokens, objective = _tokens_and_objective(quality, request, params)
+        best = int(objective.argmin())
+        if np.isinf(objective[best]):
+            raise _out_of_reach(quality, request, high)
+        low, high = params[max(best - 1, 0)], params[min(best + 1, _GRID - 1)]
+    learner = quality.shapeless(float(params[best]))
+    return LossRisk(quality=quality, learner=learner, tokens=float(tokens[best]))
+
+
+def flops_valley(
+    quality: Quality, request: Request, params: float, loss: float
+) -> tuple[tuple[float, float], ...]:
+    """Sizes around `params`, each with its FLOPs for this loss over the least FLOPs."""
+    sizes = params * np.geomspace(1 / 8, 8, 241)
+    sizes = sizes[sizes <= (request.most_params or np.inf)]
+    _, flops = _tokens_and_objective(quality, replace(request, target_loss=loss), sizes)
+    sizes, flops = sizes[np.isfinite(flops)], flops[np.isfinite(flops)]
+    return tuple(zip(sizes.tolist(), (flops / flops.min(initial=np.inf)).tolist(), strict=True))
+
+
+def textbook_plan(quality: Quality, request: Request) -> Plan:
+    run, _ = with_reserve(request, lambda aimed: (_best_run(quality, aimed), None))
+    params, flops = run.learner.params, textbook_flops(run.learner.params, run.tokens)
+    valley = flops_valley(quality, request, params, run.loss.value)
+    near = [size for size, excess in valley if excess <= 1 + TOLERANCE] or [params]
+    return Plan(
+        params=params,
+        tokens=run.tokens,
+        loss=run.loss,
+        flops=flops,
+        serving_flops=float(_serving_flops(params, request)),
+        epochs=request.epochs(run.tokens),
+        best_size=quality.best_size(flops),
+        sizes_within_2_percent=(min(near), max(near)),
+        chance_of_target=run.chance_of(request.target_loss),
+        request=request,
+        law_name=quality.law.name,
+        law=quality.law,
+        valley=valley,
+        assumptions=textbook_assumptions(quality, request, Points(params, run.tokens)),
+    )
+
+
+def flops_for_rule(rule: Allocator, request: Request) -> float | None:
+    """The compute that the request fixes, if any. Refuses what a rule cannot answer."""
+    needs_loss = {
+        "--target-loss": request.target_loss is not None and rule.frontier is None,
+        "--serve": request.served_tokens,
+        "--unique-tokens": request.unique_tokens,
+        "--max-params": request.most_params,
+        "--tokens": request.tokens,
+    }
+    if refused := [flag for flag, given in needs_loss.items() if given]:
+        raise InputError(
+            f"{rule.name} only splits compute between size and tokens, and cannot answer "
+            f"{refused[0]}. Use a law of loss, such as --law besiroglu or a fit of your runs."
+        )
+    if request.target_loss is None or rule.frontier is None:
+        return request.flops
+    log_flops = np.linspace(np.log(1e6), np.log(1e40), 4001)
+    losses = rule.frontier.loss(
+        on_budget(rule.params_for_flops(np.exp(log_flops)), np.exp(log_flops))
+    )
+    if request.target_loss <= losses[-1]:
+        raise NoAnswerError(
+            f"The frontier of {rule.name} levels off at {format_loss(losses[-1])}. "
+            "Raise --target-loss above that."
+        )
+    return float(np.exp(np.interp(-request.target_loss, -losses, log_flops)))
+
+
+def rule_plan(rule: Allocator, request: Request, flops: float) -> Plan:
+    size = best_size(rule, flops)
+    run = Points(size.value, flops / textbook_flops(size.value, 1))
+    return Plan(
+        params=size.value,
+        tokens=float(np.asarray(run.tokens)),
+        loss=rule.loss_for_flops(flops),
+        flops=flops,
+        best_size=size,
+        request=request,
+        law_name=rule.name,
+        law=rule,
+        assumptions=(*rule.notes(run), "Compute is 6ND. Give --gpu for a shape, days and dollars."),
+    )
