@@ -1,0 +1,79 @@
+"""`compare`."""
+
+from dataclasses import replace
+from typing import Unpack
+
+from isocost.api.command import command
+from isocost.errors import InputError, flag
+from isocost.hardware.setup import ClusterOptions, make_setup
+from isocost.options import pick
+from isocost.planning.compare.assumptions import assumptions, doubts, hourly_price
+from isocost.planning.compare.bills import compare_shapes, default_target
+from isocost.planning.compare.predicted import predicted_speeds
+from isocost.planning.compare.race import ASSUMED_LOSS_NOISE
+from isocost.planning.compare.result import Comparison
+from isocost.runs.options import ColumnOptions, RunSources, TableSource
+from isocost.units import Quantity, parse_count, parse_optional
+
+
+class CompareOptions(ColumnOptions, ClusterOptions, total=False):
+    pass
+
+
+@command("compare")
+def compare(
+    curves: RunSources,
+    *,
+    speeds: TableSource | None = None,
+    target_loss: Quantity | None = None,
+    price: Quantity | None = None,
+    gpu: str | None = None,
+    gpus: int | None = None,
+    context: int | None = None,
+    seed_noise: Quantity | None = None,
+    **options: Unpack[CompareOptions],
+) -> Comparison:
+    """Say which shape reaches a loss for the least money, and why.
+
+    Args:
+        curves: Loss curves with `run`, `tokens` and `loss`. Runs of one `shape` are its seeds.
+        speeds: Timings with `shape`, `gpu`, `gpus` and `tokens_per_s`. Default: predicted ones.
+        target_loss: Default: a loss that every run has reached two thirds of the way through.
+        price: Dollars a GPU-hour. Default: the catalogue's.
+        gpu: The GPU to predict speeds for, or to choose among the timings.
+        gpus: How many GPUs, likewise. Default for predictions: one node.
+        context: Tokens in a sequence, likewise. Default: that of the curves.
+        seed_noise: Standard deviation of the loss between seeds, used where no shape has two.
+    """
+    from isocost.planning.compare.grouping import group_curves
+    from isocost.planning.compare.measured import CHOICES, measured_speeds
+    from isocost.runs.load import load_runs
+
+    asked, price = parse_optional(target_loss, "--target-loss"), parse_optional(price, "--price")
+    noise = parse_optional(seed_noise, "--seed-noise")
+    gpus = None if gpus is None else parse_count(gpus, "--gpus")
+    context = None if context is None else parse_count(context, "--context")
+    cluster = {k: v for k, v in pick(ClusterOptions, options).items() if v is not None}
+    if speeds is None and gpu is None and "profile" not in cluster:
+        raise InputError("Give measured --speeds, or a --gpu to predict them for.")
+    if speeds is not None and (unused := cluster.keys() - {*CHOICES, "gpu_file"}):
+        raise InputError(f"{flag(min(unused))} is for predicted speeds. Drop it, or drop --speeds.")
+
+    table = load_runs(curves, need=("tokens", "loss"), **pick(ColumnOptions, options))
+    shapes, left_out = group_curves(table)
+    if speeds is None:
+        found = predicted_speeds(shapes, make_setup(gpu=gpu, **cluster), gpus, context)
+    else:
+        given = cluster | {"gpu": gpu, "gpus": gpus, "context": context}
+        chosen = {name: given[name] for name in CHOICES if given.get(name) is not None}
+        found = measured_speeds(speeds, shapes, chosen, cluster.get("gpu_file"))
+    dollars, price_note = hourly_price(found, price)
+    target = asked or default_target(shapes)
+    loss_noise = noise / target if noise else ASSUMED_LOSS_NOISE
+    result = compare_shapes(shapes, found, dollars, target, loss_noise)
+    assumed = assumptions(result, loss_noise, chose_target=asked is None)
+    return replace(
+        result,
+        notes=(price_note, *assumed, *found.notes, *table.notes),
+        warnings=(*doubts(result), *left_out, *found.warnings, *table.warnings),
+    )

@@ -1,0 +1,169 @@
+"""Each shape's bill for a target loss, and what explains the gaps between the bills."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from isocost.errors import NoAnswerError
+from isocost.estimate import Estimate
+from isocost.hardware.catalogue import mfu
+from isocost.planning.compare.curves import READABLE_SHARE, ShapeCurves, loss_all_reach
+from isocost.planning.compare.race import Race, race_by_final_loss, race_to
+from isocost.planning.compare.records import ENVELOPE_MFU, Bill, Envelope, Gap, Standing
+from isocost.planning.compare.result import Comparison
+from isocost.planning.compare.speeds import ShapeSpeed, Speeds
+from isocost.shapes.arrays import FloatArray
+from isocost.shapes.flops import flops_per_token, textbook_flops
+from isocost.units import SECONDS_PER_HOUR
+
+# Late enough to tell shapes apart, and ahead of any usual cooldown.
+DEFAULT_TARGET_SHARE = 2 / 3
+_SHARES_OF_RANGE = np.linspace(0.05, 1, 39)
+
+
+def default_target(shapes: Sequence[ShapeCurves]) -> float:
+    """A round loss that every run has reached two thirds of the way through."""
+    early, usual = loss_all_reach(shapes, [0.6, DEFAULT_TARGET_SHARE]).tolist()
+    rounded = (math.ceil(usual * 10**digits) / 10**digits for digits in range(1, 6))
+    return next((loss for loss in rounded if loss <= early), usual)
+
+
+def compare_shapes(
+    shapes: Sequence[ShapeCurves], speeds: Speeds, price: float, target: float, loss_noise: float
+) -> Comparison:
+    """`price` is per GPU-hour; `loss_noise` is used only where there are no seeds to measure it."""
+    targets = np.append(target, _range_of_targets(shapes))
+    tokens = race_to(targets, shapes, loss_noise)
+    if not tokens.measured[:, 0].any():
+        raise _out_of_range(shapes, target)
+    hours_a_token = 1 / (SECONDS_PER_HOUR * np.array([each.mean for each in speeds.shapes]))
+    dollars_a_token = hours_a_token * price * [each.gpus for each in speeds.shapes]
+    speed_noise = speeds.noise()
+    hours, cost = (tokens.times(each, speed_noise) for each in (hours_a_token, dollars_a_token))
+
+    unreadable_below = float(loss_all_reach(shapes, READABLE_SHARE))
+    asked, *over_range = _standings(cost, targets, shapes, speeds, unreadable_below)
+    by_finals = None
+    if finals := race_by_final_loss(shapes, loss_noise):
+        best_final = np.array([min(each.final_loss for each in shapes)])
+        finals = finals.times(dollars_a_token, speed_noise)
+        (by_finals,) = _standings(finals, best_final, shapes, speeds, unreadable_below=0)
+
+    sums = zip(tokens.estimates(0), speeds.widened(hours.estimates(0)), asked.costs, strict=True)
+    bills = [
+        _bill(shape, speed, speeds.peak_flops, target, *each)
+        for shape, speed, each in zip(shapes, speeds.shapes, sums, strict=True)
+    ]
+    leader = int(cost.leaders()[0])
+    for index, bill in enumerate(bills):
+        if index != leader and cost.measured[[index, leader], 0].all():
+            gap = _gap(bill, bills[leader], cost.ratio_to_leader(index, 0))
+            bills[index] = replace(bill, gap=gap)
+    return Comparison(
+        target_loss=target,
+        price=price,
+        gpu=speeds.gpu_name,
+        speeds_predicted=speeds.predicted,
+        shapes=tuple(bills),
+        cheapest=asked.cheapest,
+        contenders=asked.contenders,
+        readable=asked.readable,
+        unreadable_below=unreadable_below,
+        by_final_loss=by_finals,
+        targets=tuple(over_range),
+    )
+
+
+def _range_of_targets(shapes: Sequence[ShapeCurves]) -> FloatArray:
+    """Falling losses, evenly spaced in tokens, down to the lowest that any shape reaches."""
+    common = loss_all_reach(shapes, _SHARES_OF_RANGE)
+    lowest = min(loss_all_reach([each], 1) for each in shapes)
+    return np.unique(np.append(common, np.linspace(common[-1], lowest, 6)))[::-1]
+
+
+def _out_of_range(shapes: Sequence[ShapeCurves], target: float) -> NoAnswerError:
+    highest = min(seed.loss[0] for each in shapes for seed in each.seeds)
+    lowest = loss_all_reach(shapes, READABLE_SHARE)
+    if target >= highest:
+        cause = f"A loss of {target:g} is already passed at the first logged point"
+    else:
+        cause = f"No shape reaches a loss of {target:g} in all its seeds"
+    if lowest >= highest:
+        return NoAnswerError(f"{cause}, and the curves share no range of losses. Log more often.")
+    return NoAnswerError(f"{cause}. Choose a --target-loss from {lowest:.4f} to {highest:.4f}.")
+
+
+def _standings(
+    cost: Race,
+    targets: FloatArray,
+    shapes: Sequence[ShapeCurves],
+    speeds: Speeds,
+    unreadable_below: float,
+) -> list[Standing]:
+    standings = []
+    for column, (loss, contends) in enumerate(
+        zip(targets.tolist(), cost.contenders().T, strict=True)
+    ):
+        order = np.argsort(cost.most[:, column], kind="stable")
+        names = tuple(shapes[index].name for index in order if contends[index])
+        costs = tuple(speeds.widened(cost.estimates(column)))
+        cheapest = names[0] if len(names) == 1 else None
+        standings.append(Standing(loss, loss >= unreadable_below, cheapest, names, costs))
+    return standings
+
+
+def _bill(
+    shape: ShapeCurves,
+    speed: ShapeSpeed,
+    peak_flops: float | None,
+    target: float,
+    tokens: Estimate,
+    hours: Estimate,
+    cost: Estimate,
+) -> Bill:
+    flops, envelope = None, None
+    if shape.shape and speed.context and (shape.sizes_stated or speed.predicted):
+        flops = flops_per_token(shape.shape, speed.context)
+    if shape.params and peak_flops:
+        hoped = ENVELOPE_MFU * speed.gpus * peak_flops / textbook_flops(shape.params, 1)
+        envelope = Envelope(hoped, hoped / speed.mean - 1, cost.value * speed.mean / hoped)
+    crossings = (seed.crossings(np.array([target])) for seed in shape.seeds)
+    return Bill(
+        name=shape.name,
+        tokens=tokens,
+        hours=hours,
+        cost=cost,
+        mfu=mfu(speed.mean, flops, speed.gpus, peak_flops) if flops else None,
+        seed_tokens=tuple(float(a[0]) if a == b else None for a, b in crossings),
+        tokens_per_s=speed.mean,
+        gpus=speed.gpus,
+        context=speed.context,
+        params=shape.params,
+        flops_per_token=flops,
+        final_loss=shape.final_loss,
+        envelope=envelope,
+        curves=shape,
+    )
+
+
+def _gap(bill: Bill, leader: Bill, cost_ratio: Estimate) -> Gap:
+    both = (bill, leader)
+    equal_tokens = np.array(min(*(each.curves.end for each in both), leader.tokens.value))
+    loss, leading_loss = (float(each.curves.loss_at(equal_tokens)) for each in both)
+    slope = float(bill.curves.local_slope(np.sqrt(bill.tokens.value * equal_tokens)))
+    time = (bill.gpus / bill.tokens_per_s) / (leader.gpus / leader.tokens_per_s)
+    arithmetic = None
+    if bill.flops_per_token and leader.flops_per_token:
+        arithmetic = bill.flops_per_token / leader.flops_per_token
+    return Gap(
+        against=leader.name,
+        loss_gap=loss - leading_loss,
+        exchange_rate=-1 / slope if slope < 0 else None,
+        token_ratio=bill.tokens.value / leader.tokens.value,
+        time_ratio=time,
+        arithmetic_ratio=arithmetic,
+        utilisation_ratio=time / arithmetic if arithmetic else None,
+        cost_ratio=cost_ratio,
+    )
