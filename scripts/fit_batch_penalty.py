@@ -64,7 +64,7 @@ def main() -> None:
         ).abs()
         print(
             f"{name} = {fit_constant(curve, rows, column):.3f}; with each size left out, the "
-            f"median miss is {misses.median():.1%} and the 90th percentile {misses.quantile(0.9):.1%}"
+            f"median miss is {misses.median():.1%} and 90% are under {misses.quantile(0.9):.1%}"
         )
     for side, part in (("below", rows[rows.ratio < 1]), ("above", rows[rows.ratio > 1])):
         print(f"Scale {side} the best batch: {fit_constant(token_overhead, part, 'overhead'):.3f}")

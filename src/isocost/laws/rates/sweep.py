@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from isocost.errors import NoAnswerError
 
@@ -29,18 +29,21 @@ class Sweep:
         return min(self.losses)
 
 
+def nominal_values(values: ArrayLike, tolerance: float = _SAME_SETTING) -> NDArray[np.float64]:
+    """Each value replaced by the least of those that differ from it by rounding alone."""
+    distinct, place = np.unique(np.asarray(values, dtype=float), return_inverse=True)
+    is_new = np.diff(np.log(distinct), prepend=-np.inf) > tolerance
+    return distinct[is_new][np.cumsum(is_new) - 1][place]
+
+
 def best_of_sweep(values: ArrayLike, losses: ArrayLike) -> Sweep:
     """The minimum of the parabola through the best learning rate (or batch) and its neighbours.
 
     A loss that is not finite marks a diverged run. At an edge, or beside a diverged run, the best
     grid point is kept.
     """
-    order = np.argsort(np.asarray(values, dtype=float))
-    value = np.asarray(values, dtype=float)[order]
-    loss = np.asarray(losses, dtype=float)[order]
-    is_new = np.diff(np.log(value), prepend=-np.inf) > _SAME_SETTING
-    point = np.cumsum(is_new) - 1
-    tried = value[is_new]
+    tried, point = np.unique(nominal_values(values), return_inverse=True)
+    loss = np.asarray(losses, dtype=float)
     mean = np.bincount(point, np.where(np.isfinite(loss), loss, np.inf)) / np.bincount(point)
     if not np.isfinite(mean).any():
         raise NoAnswerError("Every run of the sweep diverged. Sweep lower learning rates.")

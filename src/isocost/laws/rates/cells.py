@@ -1,0 +1,92 @@
+"""From a table of runs to the best rate and batch of each model and length that was swept."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from isocost.laws.rates.sweep import Edge, Sweep, best_of_sweep, nominal_values
+from isocost.results import EVIDENCE
+from isocost.runs.run_table import row_shape
+from isocost.units import format_count
+
+_MODEL_COLUMNS = ("shape", "params", "params_non_embedding", "width", "layers", "ffn", "context")
+# Whole steps of different batches end at slightly different token counts.
+_SAME_TOKENS = 0.02
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model trained for one length. A size, length or batch that the table lacks is NaN."""
+
+    name: str
+    params: float
+    """Without embedding and head, wherever the table allows."""
+    tokens: float
+    lr: float
+    edge: Edge | None
+    batch_tokens: float
+    """The best batch, or the only one tried."""
+    batch_edge: Edge | None
+    batches_tried: int
+    loss: float
+    by_batch: dict[float, Sweep] = field(metadata=EVIDENCE)
+
+    @property
+    def brackets_batch(self) -> bool:
+        return self.batches_tried > 1 and self.batch_edge is None
+
+
+def swept_cells(finals: pd.DataFrame) -> list[Cell]:
+    """The cells, in table order, in which a batch was run at two rates or more."""
+    if "lr" not in finals:
+        return []
+    runs = finals[finals["lr"] > 0]
+    runs = runs.assign(loss=runs["loss"].where(runs["loss"] > 0))
+    runs = runs.assign(**{name: np.nan for name in ("tokens", "batch_tokens") if name not in runs})
+    known = runs["tokens"] > 0
+    runs.loc[known, "tokens"] = nominal_values(runs.loc[known, "tokens"], _SAME_TOKENS)
+    keys = [name for name in (*_MODEL_COLUMNS, "unique_tokens", "tokens") if name in runs]
+    runs = runs[runs.groupby(keys, dropna=False)["lr"].transform("nunique") > 1]
+    cells = (_cell(rows) for _, rows in runs.groupby(keys, dropna=False, sort=False))
+    return [cell for cell in cells if cell is not None]
+
+
+def _cell(runs: pd.DataFrame) -> Cell | None:
+    rates, losses = runs["lr"].to_numpy(), runs["loss"].to_numpy()
+    batches, batch_of_run = np.unique(runs["batch_tokens"].to_numpy(), return_inverse=True)
+    sweeps = {}
+    for index, batch in enumerate(batches.tolist()):
+        rows = batch_of_run == index
+        if np.isfinite(losses[rows]).any() and len(set(nominal_values(rates[rows]))) > 1:
+            sweeps[batch] = best_of_sweep(rates[rows], losses[rows])
+    if len(sweeps) > 1:
+        sweeps = {batch: sweep for batch, sweep in sweeps.items() if batch > 0}
+    if not sweeps:
+        return None
+
+    batch, leader = min(sweeps.items(), key=lambda entry: entry[1].loss)
+    rate, batch_edge = leader.best, None
+    if len(sweeps) > 1:
+        across = best_of_sweep(list(sweeps), [sweep.loss for sweep in sweeps.values()])
+        batch, batch_edge = across.best, across.edge
+        best_rates = np.log([sweep.best for sweep in sweeps.values()])
+        rate = float(np.exp(np.interp(np.log(batch), np.log(list(sweeps)), best_rates)))
+    name, params = _model(runs.iloc[0])
+    tokens = float(runs["tokens"].iloc[0])
+    return Cell(
+        name, params, tokens, rate, leader.edge, batch, batch_edge, len(sweeps), leader.loss, sweeps
+    )
+
+
+def _model(run: "pd.Series[float]") -> tuple[str, float]:
+    shape = row_shape(run)
+    counts = (
+        run.get("params_non_embedding"),
+        shape and shape.non_embedding_params,
+        run.get("params"),
+    )
+    params = next((float(count) for count in counts if count and count > 0), np.nan)
+    if isinstance(name := run.get("shape"), str):
+        return name, params
+    return shape.name if shape else format_count(params) if params > 0 else "the sweep", params

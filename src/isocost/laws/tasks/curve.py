@@ -1,0 +1,144 @@
+"""One task's accuracy as a rising curve in falling loss.
+
+accuracy = floor + (ceiling - floor) · sigmoid(level - exp(log_slope) · x)^k, where x is the loss
+over the best run's, less 1. k is 1 unless k answer tokens must all be right.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from isocost.laws.solver import Huber, Misfit, Solution, Student, solve
+from isocost.shapes.arrays import FloatArray
+
+FEWEST_RUNS = 4
+
+_DRAWS = 400
+_SQUARES = Huber(1e9)
+# Few tasks can be answered in full: this is the share of the room above chance that is won.
+_CEILING_SHARE, _CEILING_SD = 0.9, 0.1
+_FLOOR_SD, _UNKNOWN_FLOOR_SD = 0.03, 0.1
+_LEVEL_SD = 3.0
+_LOG_SLOPE, _LOG_SLOPE_SD = 2.0, 0.7
+# Scatter at an accuracy of one half, counted as two runs, until the runs say otherwise.
+_USUAL_NOISE, _USUAL_NOISE_WEIGHT = 0.01, 2
+# The curve's own error: past the best run, progress may be this much faster or slower, in logs.
+_PACE_SD = 0.25
+_NOISES_ABOVE_CHANCE = 2.5
+
+
+@dataclass(frozen=True)
+class AccuracyCurve:
+    best_loss: float
+    power: int
+    unknowns: FloatArray
+    """Floor, ceiling, level and log slope."""
+    noise: float
+    draws: FloatArray
+    """Plausible unknowns, a row each."""
+    paces: FloatArray
+    lucks: FloatArray
+    """For each draw, the pace past the best run and a new run's scatter in standard deviations."""
+
+    def accuracy(self, loss: ArrayLike) -> FloatArray:
+        x = np.atleast_1d(loss) / self.best_loss - 1
+        return _curve(self.unknowns[None], x, self.power)[0][0].clip(0, 1)
+
+    def accuracy_draws(self, losses: FloatArray) -> FloatArray:
+        """A new run's plausible accuracies (draws, n), from plausible losses (any number, n)."""
+        x = resampled(losses) / self.best_loss - 1
+        expected = _curve(self.draws, np.where(x < 0, x * self.paces, x), self.power)[0]
+        return (expected + self.lucks * self.scatter(expected)).clip(0, 1)
+
+    def loss_for(self, accuracy: float) -> float:
+        """Zero where no loss is low enough, and infinite where any will do."""
+        return float(self._loss(_invert(self.unknowns[None], accuracy, self.power))[0, 0])
+
+    def loss_draws_for(self, accuracy: float) -> FloatArray:
+        expected = accuracy - self.lucks * self.scatter(accuracy)
+        x = _invert(self.draws, expected, self.power)
+        return self._loss(np.where(x < 0, x / self.paces, x))[:, 0]
+
+    def scatter(self, accuracy: ArrayLike) -> FloatArray:
+        return self.noise * _relative_scatter(accuracy)
+
+    def rises_above(self, baseline: float) -> bool:
+        """Whether the curve, at the best run, is clear of `baseline` by more than scatter."""
+        best = self.accuracy(self.best_loss)[0]
+        return bool(best - baseline > _NOISES_ABOVE_CHANCE * self.scatter(best))
+
+    def _loss(self, x: FloatArray) -> FloatArray:
+        return np.maximum(self.best_loss * (1 + x), 0)
+
+
+def resampled(rows: FloatArray) -> FloatArray:
+    """Evenly spaced rows, one for each of a curve's draws."""
+    return rows[np.linspace(0, len(rows) - 1, _DRAWS).round().astype(int)]
+
+
+def _relative_scatter(accuracy: ArrayLike) -> FloatArray:
+    """Binomial, as a share of that at one half, and never quite zero."""
+    share = np.clip(accuracy, 0, 1)
+    return np.sqrt((share * (1 - share) + 0.01) / 0.26)
+
+
+def _curve(unknowns: FloatArray, x: FloatArray, power: int) -> tuple[FloatArray, FloatArray]:
+    floor, ceiling, level, log_slope = unknowns.T[..., None]
+    fall = np.exp(log_slope) * x
+    sigmoid = (1 + np.tanh((level - fall) / 2)) / 2
+    progress = sigmoid**power
+    by_level = (ceiling - floor) * power * progress * (1 - sigmoid)
+    jacobian = np.stack([1 - progress, progress, by_level, -by_level * fall], axis=1)
+    return floor + (ceiling - floor) * progress, jacobian
+
+
+def _invert(unknowns: FloatArray, accuracy: FloatArray | float, power: int) -> FloatArray:
+    floor, ceiling, level, log_slope = unknowns.T[..., None]
+    with np.errstate(divide="ignore"):
+        sigmoid = ((accuracy - floor) / (ceiling - floor)).clip(0, 1) ** (1 / power)
+        return (level - np.log(sigmoid) + np.log1p(-sigmoid)) / np.exp(log_slope)
+
+
+def _themselves(unknowns: FloatArray) -> tuple[FloatArray, FloatArray]:
+    return unknowns, np.broadcast_to(np.eye(4), (len(unknowns), 4, 4))
+
+
+def fit_curve(
+    loss: FloatArray, accuracy: FloatArray, chance: float | None, power: int = 1
+) -> AccuracyCurve:
+    """The most probable curve, and refits to perturbed runs and priors as draws around it."""
+    floor = float(accuracy.min()) if chance is None else chance
+    floor_sd = _UNKNOWN_FLOOR_SD if chance is None else _FLOOR_SD * _relative_scatter(chance)
+    prior = np.array([floor, floor + (1 - floor) * _CEILING_SHARE, np.log(power), _LOG_SLOPE])
+    prior_sd = np.array([floor_sd, (1 - floor) * _CEILING_SD, _LEVEL_SD, _LOG_SLOPE_SD])
+    x, scale = loss / loss.min() - 1, _relative_scatter(accuracy)
+
+    def scaled_curve(unknowns: FloatArray) -> tuple[FloatArray, FloatArray]:
+        predicted, jacobian = _curve(unknowns, x, power)
+        return predicted / scale, jacobian / scale
+
+    def refit(
+        observed: FloatArray, centre: FloatArray, noise: float, starts: FloatArray
+    ) -> Solution:
+        runs = Misfit(scaled_curve, observed, Student(noise))
+        priors = Misfit(_themselves, centre, _SQUARES, prior_sd**-2)
+        return solve([runs, priors], starts, tolerance=1e-6)
+
+    observed, noise = accuracy / scale, _USUAL_NOISE
+    starts = prior + np.array([(0, 0, a, b) for a in (-3, 0, 2) for b in (-1, 0, 1)])
+    for _ in range(2):
+        best = refit(observed, prior, noise, starts).best
+        squares = np.square(scaled_curve(best[None])[0] - observed).sum()
+        squares += _USUAL_NOISE_WEIGHT * _USUAL_NOISE**2
+        noise = float(np.sqrt(squares / (len(x) - 3 + _USUAL_NOISE_WEIGHT)))
+
+    normal = np.random.default_rng(0).standard_normal
+    draws = refit(
+        observed + noise * normal((_DRAWS, len(x))),
+        prior + prior_sd * normal((_DRAWS, 4)),
+        noise,
+        np.tile(best, (_DRAWS, 1)),
+    ).unknowns
+    paces, lucks = np.exp(_PACE_SD * normal((_DRAWS, 1))), normal((_DRAWS, 1))
+    return AccuracyCurve(float(loss.min()), power, best, noise, draws, paces, lucks)
