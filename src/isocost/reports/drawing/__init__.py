@@ -1,0 +1,1 @@
+"""From axes and layers to a Vega specification."""
