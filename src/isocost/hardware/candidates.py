@@ -72,7 +72,9 @@ def _tp_options(c: Candidates) -> np.ndarray:
     software = c.setup.software
     runs = "tp" in software.stack.splits
     runs &= software.stack.splits_fp8 or software.number_format not in ("fp8", "fp4")
-    sizes = c.gpus_left(), c.of_work("kv_heads"), c.of_work("ffn")
+    divided = ["kv_heads", "ffn"]
+    divided += ["vocab"] * software.stack.splits_vocab + ["context"] * software.sequence_parallel
+    sizes = c.gpus_left(), *map(c.of_work, divided)
     return _common_divisors(*sizes, most=runs * MOST_TP)
 
 
@@ -80,7 +82,8 @@ def _cp_options(c: Candidates) -> np.ndarray:
     context = c.of_work("context")
     most = ("cp" in c.setup.software.stack.splits) * context / FEWEST_TOKENS_PER_CP_RANK
     # Each rank takes one early and one late piece, to even out the causal mask.
-    return _common_divisors(c.gpus_left(), context / 2, most=most)
+    pieces = 2 * c.layout.tp if c.setup.software.sequence_parallel else 2
+    return _common_divisors(c.gpus_left(), context / pieces, most=most)
 
 
 def _pp_options(c: Candidates) -> np.ndarray:
@@ -122,7 +125,8 @@ def _virtual_stage_options(c: Candidates) -> np.ndarray:
     pp = c.layout.pp
     interleaves = (pp > 1) & is_whole(c.replica_batch() / c.layout.micro_batch / pp)
     most = interleaves * c.setup.software.stack.most_virtual_stages
-    return _common_divisors(np.ceil(c.of_work("layers") / pp), most=most)
+    layers = c.of_work("layers") / pp
+    return _common_divisors(np.ceil(layers), most=np.minimum(most, layers))
 
 
 OPTIONS: dict[str, Callable[[Candidates], np.ndarray]] = {

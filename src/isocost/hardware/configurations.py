@@ -1,8 +1,7 @@
 """The rows of a speed table as whole configurations, with their blank cells filled in."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from isocost.errors import InputError
 from isocost.hardware.candidates import Candidates
+from isocost.hardware.catalogue import Gpu, match_gpu
 from isocost.hardware.columns import join, take
-from isocost.hardware.layout import SHARDINGS, LayoutArrays, stack_layouts
+from isocost.hardware.layout import SHARDINGS, SPLITS, LayoutArrays, stack_layouts, stated_gpus
 from isocost.hardware.memory import memory_gb, usable_gb
 from isocost.hardware.prediction import Speed, check_sizes, speeds_of, usual_global_batch
 from isocost.hardware.search import best_of_each, evaluate, every_layout
@@ -25,7 +25,6 @@ from isocost.shapes.flops import DEFAULT_CONTEXT
 from isocost.shapes.named import resolve_model
 from isocost.shapes.shape import Shape
 
-_SPLITS = ("dp", "tp", "pp", "cp")
 _ROWS_AT_ONCE = 100
 _BLANK_LOG_SD = 0.04
 # Where no layout fits, those that come this near to the leanest are still in the running.
@@ -53,9 +52,9 @@ def _shape(row: SpeedRow) -> Shape:
 
 def _completed(row: SpeedRow, context: int) -> SpeedRow:
     stack_layouts([row.layout])
-    split = math.prod(row.layout.get(name, 1) for name in _SPLITS)
+    split = stated_gpus(row.layout)
     gpus, context = row.gpus or split, row.context or context
-    if gpus % split or (gpus != split and all(name in row.layout for name in _SPLITS)):
+    if gpus % split or (gpus != split and all(name in row.layout for name in SPLITS)):
         raise InputError(f"dp × tp × pp × cp is {split}, but gpus is {gpus}. Correct one of them.")
     check_sizes(gpus, row.global_batch or 1, context)
     batch = row.global_batch or usual_global_batch(gpus, context)
@@ -106,11 +105,12 @@ def _configure(name: str, rows: list[SpeedRow], setup: Setup) -> tuple[Candidate
 
 
 def configurations(
-    table: SpeedTable, defaults: SetupOptions, context: int = DEFAULT_CONTEXT
+    table: SpeedTable, defaults: SetupOptions, context: int, devices: Sequence[Gpu] = ()
 ) -> Iterator[Configurations]:
     """A blank cell takes its value from `defaults`, or else gets the usual choice.
 
     A layout that a row states is taken as it is, even where the stack is not known to run it.
+    `devices` are known beside the catalogue's.
     """
     rows, positions_of = [], defaultdict(list)
     for position, row in enumerate(table.rows):
@@ -122,10 +122,14 @@ def configurations(
         positions_of[row.gpu, stack, *row.options.items()].append(position)
     for (gpu, stack, *_), positions in positions_of.items():
         first = rows[positions[0]]
-        options: Any = {**defaults, "stack": stack, "gpu": gpu or defaults.get("gpu")}
+        named = gpu or defaults.get("gpu")
+        unlisted = match_gpu(named, devices) if isinstance(named, str) else None
+        options: Any = {**defaults, "stack": stack, "gpu": unlisted or named}
         with in_row(table.name, first.row):
             setup = make_setup(**options | first.options)
-        yield Configurations(positions, *_configure(table.name, [rows[i] for i in positions], setup))
+        yield Configurations(
+            positions, *_configure(table.name, [rows[i] for i in positions], setup)
+        )
 
 
 def predict_rows(
@@ -135,5 +139,7 @@ def predict_rows(
     answers: dict[int, tuple[Setup, Speed]] = {}
     for each in configurations(table, defaults, context):
         speeds = speeds_of(each.chosen, each.guess_log_sd)
-        answers |= {i: (each.chosen.setup, it) for i, it in zip(each.positions, speeds, strict=True)}
+        answers |= {
+            i: (each.chosen.setup, it) for i, it in zip(each.positions, speeds, strict=True)
+        }
     return [answers[position] for position in sorted(answers)]

@@ -1,5 +1,6 @@
 """How a model and its batch are split over GPUs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypedDict, get_args
@@ -17,6 +18,9 @@ SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
 RECOMPUTES: tuple[Recompute, ...] = get_args(Recompute)
 UNSHARDED, ZERO1, ZERO2, ZERO3, HYBRID = range(len(SHARDINGS))
 KEEP_ALL, SELECTIVE, FULL = range(len(RECOMPUTES))
+
+SPLITS = ("dp", "tp", "pp", "cp")
+"""Their product is the number of GPUs."""
 
 _CHOICES: dict[str, tuple[str, ...]] = {"sharding": SHARDINGS, "recompute": RECOMPUTES}
 
@@ -95,6 +99,11 @@ class LayoutArrays:
 
 
 LAYOUT_FIELDS = tuple(item.name for item in fields(Layout))
+
+
+def stated_gpus(layout: Mapping[str, Any]) -> int:
+    """The fewest GPUs that the given parts of a layout need."""
+    return math.prod(parse_count(layout.get(name, 1), name) for name in SPLITS)
 
 
 def _code(name: str, value: Any) -> float:

@@ -1,9 +1,11 @@
 """Measured speeds as arrays, for fitting the model to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from isocost.hardware.catalogue import Gpu
 from isocost.hardware.columns import join, take
 from isocost.hardware.configurations import configurations
 from isocost.hardware.constants import Constants
@@ -35,7 +37,10 @@ class Measurements:
 
 
 def gather_measurements(
-    table: SpeedTable, defaults: SetupOptions, context: int = DEFAULT_CONTEXT
+    table: SpeedTable,
+    defaults: SetupOptions,
+    context: int = DEFAULT_CONTEXT,
+    devices: Sequence[Gpu] = (),
 ) -> Measurements:
     """Every row of `table` has a speed."""
     repeats: dict[object, list[SpeedRow]] = {}
@@ -44,7 +49,7 @@ def gather_measurements(
         repeats.setdefault((*sizes, *row.options.items(), *row.layout.items()), []).append(row)
     alike = list(repeats.values())
     distinct = replace(table, rows=tuple(rows[0] for rows in alike))
-    groups = list(configurations(distinct, defaults, context))
+    groups = list(configurations(distinct, defaults, context, devices))
     ordered = [alike[position] for group in groups for position in group.positions]
     speeds = [np.array([row.tokens_per_s for row in rows], dtype=float) for rows in ordered]
     return Measurements(

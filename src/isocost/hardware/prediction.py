@@ -93,7 +93,7 @@ def speeds_of(candidates: Candidates, extra_log_sd: Numbers = 0) -> list[Speed]:
 
 
 _RULES = {
-    "tp": "It must divide the GPUs, the key-value heads and the feed-forward width",
+    "tp": "It must divide the GPUs, key-value heads, feed-forward width and any split vocabulary",
     "cp": "It must divide the GPUs and half the context",
     "pp": "It must divide the GPUs, and suit the layers and the embedding",
     "dp": "It must divide the global batch, and dp × tp × pp × cp must equal the GPUs",

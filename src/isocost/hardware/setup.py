@@ -1,7 +1,7 @@
 """The GPU, software and measurements that a prediction is made for."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 
@@ -16,23 +16,31 @@ from isocost.hardware.profile import Profile, ProfileSource, load_profile
 from isocost.hardware.rates import FACTORS, Rates, make_rates
 from isocost.hardware.software import Software, SoftwareOptions, make_software
 from isocost.hardware.workload import Workload
+from isocost.options import pick
 from isocost.units import parse_count, parse_quantity
 
 DEFAULT_GPU = "h100"
 BITS_PER_BYTE = 8
 
 
-class ClusterOptions(SoftwareOptions, total=False):
+class _SiteOptions(SoftwareOptions, total=False):
     gpu_file: Annotated[FilePath | None, "TOML that adds GPUs or changes prices."]
     gpus_per_node: Annotated[int | None, "GPUs joined by the fast link. Default: the GPU's usual."]
     internode_gbps_per_node: Annotated[
         float | None, "A node's network rate in gigabits a second. Default: the GPU's usual."
     ]
+
+
+class ClusterOptions(_SiteOptions, total=False):
     profile: Annotated[ProfileSource | None, "A file from `calibrate`."]
 
 
-class SetupOptions(ClusterOptions, total=False):
+class UncalibratedOptions(_SiteOptions, total=False):
     gpu: Annotated[str | Gpu | None, "A name from `isocost gpus`. Default: the profile's, or h100."]
+
+
+class SetupOptions(ClusterOptions, UncalibratedOptions, total=False):
+    """Everything that `make_setup` takes."""
 
 
 @dataclass(frozen=True)
@@ -110,5 +118,4 @@ def make_setup(**options: Unpack[SetupOptions]) -> Setup:
     if isinstance(gpu, str):
         gpu = find_gpu(gpu, options.get("gpu_file"), extra=profile.devices if profile else ())
     gpu = _on_cluster(gpu, options.get("gpus_per_node"), options.get("internode_gbps_per_node"))
-    software: Any = {k: v for k, v in options.items() if k in SoftwareOptions.__annotations__}
-    return Setup(gpu, make_software(gpu, **software), profile)
+    return Setup(gpu, make_software(gpu, **pick(SoftwareOptions, options)), profile)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from isocost.errors import InputError
@@ -18,19 +18,29 @@ from isocost.shapes.shape import Shape
 
 _COUNTS = ("gpus_per_node", "loss_chunks", "virtual_stages", "dp", "tp", "pp", "cp", "ep")
 _FLAGS = ("compiled", "flash_attention", "sequence_parallel", "tp_overlap", "master_weights")
+_FEATURE_COLUMNS = (
+    Column("qk_norm", "flag"),
+    Column("experts", "count", ("num_experts",)),
+    Column("top_k", "count"),
+    Column("shared_ffn", "count"),
+)
+_SHAPE_COLUMNS = (*SHAPE_COLUMNS, *_FEATURE_COLUMNS)
 _COLUMNS = (
     Column("name", "text", ("run",)),
     Column("shape", "text", ("model",)),
     Column("gpu", "text", ("gpu_type", "gpu_name", "device", "accelerator")),
     Column("gpus", "count", ("num_gpus", "n_gpus", "gpu_count", "world_size")),
     Column("internode_gbps_per_node"),
-    *SHAPE_COLUMNS,
+    *_SHAPE_COLUMNS,
     Column("context", "count", ("seq_len", "seq_length", "sequence_length", "context_length")),
     Column("global_batch", "count", ("global_batch_size", "gbs")),
     Column("micro_batch", "count", ("micro_batch_size", "mbs")),
     *(Column(name, "count") for name in _COUNTS),
     *(Column(name, "flag") for name in _FLAGS),
-    *(Column(name, "text") for name in ("stack", "precision", "optimizer", "sharding", "recompute")),
+    *(
+        Column(name, "text")
+        for name in ("stack", "precision", "optimizer", "sharding", "recompute")
+    ),
     Column("tokens_per_s", aliases=("tokens_per_second", "tokens_per_sec", "tokens_s", "tok_s")),
     Column("peak_memory_gb"),
 )
@@ -88,11 +98,13 @@ def _speed_row(cells: dict[str, Any]) -> SpeedRow:
     for name in layout.keys() & _SPELLINGS:
         plain = re.sub(r"[\W_]", "", layout[name].lower())
         layout[name] = _SPELLINGS[name].get(plain, plain)
+    shape = row_shape(cells)
+    features = {each.name: cells[each.name] for each in _FEATURE_COLUMNS if each.name in cells}
     return SpeedRow(
         row=cells["row"],
         name=cells.get("name", cells.get("shape")),
         shape_name=cells.get("shape", cells.get("name")),
-        shape=row_shape(cells),
+        shape=shape and replace(shape, **features),
         gpu=cells.get("gpu"),
         gpus=cells.get("gpus"),
         context=cells.get("context"),
@@ -132,7 +144,7 @@ def speed_row(
         "gpus": layout.gpus,
         "tokens_per_s": tokens_per_s,
         "peak_memory_gb": peak_memory_gb,
-        **{column.name: getattr(shape, column.name) for column in SHAPE_COLUMNS},
+        **{column.name: getattr(shape, column.name) for column in _SHAPE_COLUMNS},
         "context": context,
         "global_batch": global_batch,
         **vars(layout),
