@@ -2,7 +2,7 @@
 
 Run it in an environment that holds isocost and the tool (see docs/exports.md):
 
-    python scripts/check_exports.py megatron-core
+    python scripts/check_exports.py megatron
     python scripts/check_exports.py torchtitan
 """
 
@@ -48,6 +48,8 @@ LAYOUTS: list[tuple[Layout, dict[str, Any]]] = [
     (Layout(dp=2, sharding="zero3", tp=2, pp=2), {}),
     (Layout(dp=2, pp=2, virtual_stages=3), {}),
     (Layout(dp=2, tp=2, cp=2, pp=2), {}),
+    (Layout(dp=4, sharding="zero3", cp=4), {}),
+    (Layout(dp=16, pp=4, micro_batch=2), {}),
 ]
 
 
@@ -215,7 +217,10 @@ def check_torchtitan(module: Path, launch: Launch) -> None:
 
 def main(stack: str) -> None:
     logging.disable(logging.WARNING)
-    check = {"megatron-core": check_megatron, "torchtitan": check_torchtitan}[stack]
+    check, package = {
+        "megatron": (check_megatron, "megatron-core"),
+        "torchtitan": (check_torchtitan, "torchtitan"),
+    }[stack]
     tool, checked = TRAINERS[stack].name, 0
     for launch in launches(stack):
         with tempfile.TemporaryDirectory() as folder:
@@ -224,7 +229,7 @@ def main(stack: str) -> None:
             if tool in exported.files:
                 check(exported.files[tool], launch)
                 checked += 1
-    print(f"{stack} {version(stack)} on torch {torch.__version__} accepts all {checked} exports")
+    print(f"{package} {version(package)} on torch {torch.__version__} accepts {checked} exports")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,25 @@
 import ast
+import itertools
 import subprocess
 import tomllib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from isocost.errors import InputError
 from isocost.hardware.layout import Layout
+from isocost.hardware.search import fastest_layouts
 from isocost.hardware.setup import make_setup
-from isocost.planning.exports.folder import export
+from isocost.planning.exports.folder import TRAINERS, export
 from isocost.planning.exports.launch import Launch
 from isocost.recipes.toml import read_recipe
+from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.hugging_face import load_shape
 from isocost.shapes.shape import make_shape
+from isocost.shapes.solver import solve_shape
 from isocost.training.run import train_run
 
 SHAPE = make_shape(512, 8, heads=8, kv_heads=4, vocab=1000)
@@ -102,9 +107,9 @@ def test_the_run_file_trains(tmp_path):
 
 def test_each_trainer_gets_the_launch_priced_for_it(tmp_path):
     pipelined = Layout(dp=2, sharding="zero1", tp=4, pp=3, virtual_stages=2)
-    setup = make_setup(gpu="h100", stack="megatron-core")
+    setup = make_setup(gpu="h100", stack="megatron")
     by_stack = {
-        "megatron-core": replace(PLAN, setup=setup, layout=pipelined, global_batch=48),
+        "megatron": replace(PLAN, setup=setup, layout=pipelined, global_batch=48),
         "torchtitan": replace(PLAN, layout=Layout(dp=16, sharding="hybrid", tp=2)),
     }
     assert not export(tmp_path, PLAN, by_stack).left_out
@@ -129,6 +134,19 @@ def test_each_trainer_gets_the_launch_priced_for_it(tmp_path):
     assert degrees == [4, 4]
 
 
+@pytest.mark.parametrize(("stack", "tool"), TRAINERS.items())
+def test_a_layout_searched_for_a_stack_can_be_exported_to_it(stack, tool):
+    setup = make_setup(gpu="h100", stack=stack)
+    shapes = [solve_shape(size, 64, tied=size < 5e9) for size in (1e8, 3e9, 3e10, 3e11)]
+    cases = list(itertools.product(shapes, (1, 24, 256, 2048), (96, 1024)))
+    shapes, gpus, batches = zip(*cases, strict=True)
+    found = fastest_layouts(stack_shapes(shapes), np.array(gpus), np.array(batches), 4096, setup)
+    assert np.count_nonzero(found.tokens_per_s) > 12
+    for entry in np.flatnonzero(found.tokens_per_s):
+        chosen = {"shape": shapes[entry], "global_batch": batches[entry], "context": 4096}
+        assert tool.render(replace(PLAN, setup=setup, layout=found.layout(entry), **chosen))
+
+
 def test_megatron_does_not_start_without_data(tmp_path):
     export(tmp_path, PLAN)
     outcome = run_megatron_script(tmp_path, {"TOKENIZER": "gpt2"})
@@ -146,7 +164,7 @@ def test_megatron_does_not_start_without_data(tmp_path):
         ({"layout": Layout(pp=2), "shape": replace(SHAPE, tied=True)}, {TITAN}, "tied"),
         ({"shape": replace(SHAPE, gated=False)}, {TITAN}, "gated"),
         ({"shape": replace(SHAPE, vocab=50_257)}, {MEGATRON}, "vocabulary"),
-        ({"setup": make_setup(gpu="h100", precision="fp8")}, {TITAN}, "fp8"),
+        ({"setup": make_setup(gpu="h100", precision="fp8")}, {OURS, TITAN}, "fp8"),
         ({"shape": replace(SHAPE, experts=4)}, {OURS, MEGATRON, TITAN, "transformers"}, "experts"),
     ],
 )

@@ -6,7 +6,7 @@ continuously: each step makes one token for every request in flight, and reads n
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Generic, TypedDict, TypeVar, Unpack
+from typing import Annotated, Any, Generic, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from isocost.errors import InputError, NoAnswerError, flag
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.columns import Numbers
 from isocost.hardware.replica import Replica
+from isocost.options import given
 from isocost.results import Facts
 from isocost.shapes.arrays import FloatArray, ShapeArrays, stack_shapes, take_shapes
 from isocost.shapes.shape import Shape
@@ -76,11 +77,11 @@ class Traffic:
 
 
 def make_traffic(**options: Unpack[ServingOptions]) -> Traffic:
-    given: Numbers = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
+    parsed: dict[str, Any] = {}
+    for name, value in given(options).items():
         parse = parse_count if name.endswith(("tokens", "gpus")) else parse_quantity
-        given[name] = parse(value, flag(name))
-    traffic = Traffic(**given)
+        parsed[name] = parse(value, flag(name))
+    traffic = Traffic(**parsed)
     if traffic.utilisation > 1:
         raise InputError(f"--utilisation is {traffic.utilisation:g}. Give a share, such as 0.5.")
     return traffic

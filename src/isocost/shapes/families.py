@@ -37,7 +37,7 @@ class Config:
 
 def _decoder(config: Config, **features: Any) -> Shape:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    sizes = {
+    sizes: dict[str, Any] = {
         "width": width,
         "layers": config.size("num_hidden_layers"),
         "ffn": config.size("intermediate_size"),

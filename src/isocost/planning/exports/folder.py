@@ -24,7 +24,7 @@ class Tool(NamedTuple):
 
 TRAINERS = {
     "isocost": Tool("isocost train", run_file.FILE_NAME, run_file.run_file),
-    "megatron-core": Tool("Megatron-LM", "megatron.sh", megatron.megatron_script),
+    "megatron": Tool("Megatron-LM", "megatron.sh", megatron.megatron_script),
     "torchtitan": Tool("torchtitan", f"{torchtitan.MODULE_NAME}.py", torchtitan.torchtitan_module),
 }
 """By the name of the stack that prices each."""
@@ -40,7 +40,7 @@ class Exported:
 
     def section(self) -> Facts:
         written = [(tool, str(file)) for tool, file in self.files.items()]
-        reasons = [(tool, f"not exported: {reason}") for tool, reason in self.left_out.items()]
+        reasons = [(tool, f"no file: {reason}") for tool, reason in self.left_out.items()]
         return Facts("Exports", written + reasons)
 
 

@@ -93,14 +93,14 @@ def require(holds: object, otherwise: str) -> None:
 
 def require_dense(shape: Shape) -> None:
     sizes = {"width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab", "caveat"}
-    others = shape.to_dict().keys() - sizes - {"gated", "tied", "qk_norm"}
-    require(not others, f"only Llama-style decoders are, and this has {', '.join(sorted(others))}")
+    others = ", ".join(sorted(shape.to_dict().keys() - sizes - {"gated", "tied", "qk_norm"}))
+    require(not others, f"only dense Llama-style decoders are exported, and this has {others}")
 
 
 def require_trainable(launch: Launch, *precisions: str) -> None:
     """The limits that all three trainers share."""
     shape, layout, software = launch.shape, launch.layout, launch.setup.software
-    require(software.precision in precisions, f"it cannot be set to {software.precision}")
+    require(software.precision in precisions, f"it is not set up for {software.precision}")
     require(software.master_weights, "it keeps fp32 master weights, which were not priced")
     require(
         shape.kv_heads % layout.tp == shape.ffn % layout.tp == 0,
@@ -111,10 +111,7 @@ def require_trainable(launch: Launch, *precisions: str) -> None:
         launch.global_batch % (layout.dp * layout.micro_batch) == 0,
         f"{launch.global_batch} sequences do not make whole micro-batches for every replica",
     )
-    require(
-        min(launch.stage_layers) > 0 and launch.micro_batches >= layout.pp,
-        "its pipeline needs a layer and a micro-batch for each stage",
-    )
+    require(min(launch.stage_layers) > 0, "its pipeline needs a layer for each stage")
     require(
         layout.virtual_stages == 1 or (layout.pp > 1 and launch.micro_batches % layout.pp == 0),
         "its interleaved pipeline needs micro-batches in multiples of its stages",

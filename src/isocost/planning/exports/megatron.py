@@ -7,15 +7,10 @@ Flags = dict[str, object]
 """True is a bare flag, and False leaves the flag out."""
 
 _PRECISIONS: dict[str, Flags] = {
-    "bf16": {"bf16": True, "grad-reduce-in-bf16": True},
+    "bf16": {"bf16": True},
     "fp16": {"fp16": True},
-    "fp8": {"bf16": True, "grad-reduce-in-bf16": True, "fp8-format": "hybrid"},
-    "mxfp8": {
-        "bf16": True,
-        "grad-reduce-in-bf16": True,
-        "fp8-format": "e4m3",
-        "fp8-recipe": "mxfp8",
-    },
+    "fp8": {"bf16": True, "fp8-format": "hybrid"},
+    "mxfp8": {"bf16": True, "fp8-format": "e4m3", "fp8-recipe": "mxfp8"},
 }
 _FSDP_STRATEGIES = {"zero2": "optim_grads", "zero3": "optim_grads_params"}
 _RECOMPUTES: dict[str, Flags] = {
@@ -97,6 +92,7 @@ def _layout(launch: Launch) -> Flags:
         "pipeline-model-parallel-size": layout.pp,
         **_pipeline(launch),
         "use-distributed-optimizer": layout.sharding != "none",
+        "grad-reduce-in-bf16": software.stack.gradient_bytes == 2 and software.precision != "fp16",
         "overlap-grad-reduce": True,
         "overlap-param-gather": layout.sharding != "none",
         "cross-entropy-loss-fusion": True,

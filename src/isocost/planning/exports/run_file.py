@@ -13,6 +13,7 @@ def run_file(launch: Launch) -> str:
     require_trainable(launch, "bf16", "fp8", "fp32")
     sharding = "none" if layout.dp == 1 else layout.sharding
     require(sharding in _SHARDINGS, f"it has no {sharding} sharding")
+    require(software.precision != "fp8" or layout.tp == 1, "it has no tensor parallelism in fp8")
     require(layout.cp == 1, "it has no context parallelism")
     require(layout.virtual_stages == 1, "it has no interleaved pipeline")
     require(layout.recompute != "selective", "it has no selective recomputation")

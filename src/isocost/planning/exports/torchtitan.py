@@ -1,7 +1,6 @@
 """A plan as a config module for torchtitan 0.5, which is configured in Python."""
 
 from pathlib import Path
-from pprint import pformat
 from string import Template
 
 from isocost.planning.exports.launch import Launch, require, require_trainable
@@ -16,6 +15,8 @@ def _parallelism(launch: Launch) -> dict[str, object]:
     in_node = max(1, min(layout.dp, launch.setup.gpu.gpus_per_node // (layout.tp * layout.cp)))
     shards = {"none": 1, "hybrid": in_node}.get(layout.sharding, layout.dp)
     require(layout.dp % shards == 0, f"it cannot shard {layout.dp} replicas in groups of {shards}")
+    # PyTorch's 1F1B needs a micro-batch for each stage. With fewer, GPipe holds no more.
+    schedule = "1F1B" if launch.micro_batches >= layout.pp else "GPipe"
     return {
         "data_parallel_replicate_degree": layout.dp // shards,
         "data_parallel_shard_degree": shards,
@@ -24,7 +25,7 @@ def _parallelism(launch: Launch) -> dict[str, object]:
         "enable_sequence_parallel": launch.setup.software.sequence_parallel,
         "context_parallel_degree": layout.cp,
         "pipeline_parallel_degree": layout.pp,
-        "pipeline_parallel_schedule": "Interleaved1F1B" if layout.virtual_stages > 1 else "1F1B",
+        "pipeline_parallel_schedule": "Interleaved1F1B" if layout.virtual_stages > 1 else schedule,
         "num_pp_microbatches": launch.micro_batches if layout.pp > 1 else 1,
     }
 
@@ -59,6 +60,12 @@ def _settings(launch: Launch) -> dict[str, object]:
     }
 
 
+def _literal(value: object) -> str:
+    if not isinstance(value, dict):
+        return repr(value)
+    return "{\n" + "".join(f'    "{key}": {item!r},\n' for key, item in value.items()) + "}"
+
+
 def torchtitan_module(launch: Launch) -> str:
     layout, shape = launch.layout, launch.shape
     require_trainable(launch, "bf16")
@@ -66,12 +73,7 @@ def torchtitan_module(launch: Launch) -> str:
     require(shape.gated, "its feed-forward is always gated")
     require(layout.sharding != "zero1" or layout.dp == 1, "it has no zero1 sharding")
     require(layout.pp == 1 or not shape.tied, "it cannot pipeline a tied embedding")
-    settings = "\n".join(
-        f"{name} = {pformat(value, compact=isinstance(value, list), sort_dicts=False)}".replace(
-            "\n", "\n" + " " * len(f"{name} = ")
-        )
-        for name, value in _settings(launch).items()
-    )
+    settings = "\n".join(f"{name} = {_literal(it)}" for name, it in _settings(launch).items())
     header = launch.header(
         "Set the tokenizer and data below. With torchtitan 0.5, run in this folder on every node:",
         f"{launch.torchrun()} -m torchtitan.train --module {MODULE_NAME} --config planned",
