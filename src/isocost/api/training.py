@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from isocost.api.command import command, pick
+from isocost.api.command import command
 from isocost.errors import InputError, require_extra
 from isocost.files import FilePath, write_output
+from isocost.options import pick
 from isocost.recipes.recipe import Recipe
 from isocost.recipes.sections import DEFAULT_CORPUS
 from isocost.recipes.toml import read_recipe

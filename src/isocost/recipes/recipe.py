@@ -23,6 +23,7 @@ from isocost.recipes.sections import (
 )
 from isocost.shapes.flops import flops_per_token
 from isocost.shapes.shape import Dimensions, Shape, make_shape
+from isocost.stored import validate
 
 _SIZE_TYPES = {
     item.name: bool if isinstance(item.default, bool) else int for item in fields(Dimensions)
@@ -115,7 +116,7 @@ class Recipe(Settings):
 
     def changed(self, **settings: Any) -> "Recipe":
         """A checked copy. A dict updates its section: `changed(optimizer={"lr": 1e-3})`."""
-        return Recipe.model_validate(merged(self.model_dump(), settings))
+        return validate(Recipe, merged(self.model_dump(), settings), self.name or "The recipe")
 
     def learning_settings(self) -> dict[str, Any]:
         """All that decides the loss, the corpus aside. Devices and layout do not."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from isocost.errors import InputError
 from isocost.recipes.recipe import Recipe
-from isocost.training.corpus import Corpus, Shard
+from isocost.training.corpus import Corpus, Shard, padded_vocab
 from isocost.units import format_count
 
 Indices = NDArray[np.int64]
@@ -67,6 +67,11 @@ class Batches:
     def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
         self._recipe = recipe
         data, vocab = recipe.data, recipe.shape.vocab
+        if padded_vocab(vocab) < corpus.vocab:
+            raise InputError(
+                f"shape.vocab is {vocab:,}, and the corpus needs {corpus.vocab:,}. Raise it, or "
+                "leave it out."
+            )
         self._train = Windows(corpus.train, data.context, vocab)
         self._held_out = Windows(corpus.validation, data.context, vocab)
         wanted = (data.unique_tokens or corpus.train_tokens) // data.context

@@ -26,7 +26,7 @@ _LLMC_HEADER_BYTES = 1024
 _LLMC_VOCAB_BY_MAGIC = {20240520: 50_257, 20240801: 128_256}
 _SAMPLED_TOKENS = 2**25
 
-ShardName = Annotated[str, Field(pattern=r"^[\w-]+\.bin$")]
+ShardName = Annotated[str, Field(pattern=r"^[\w-]+\.tokens$")]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,12 +14,13 @@ from isocost.files import write_atomically
 from isocost.recipes.recipe import Recipe
 from isocost.recipes.toml import recipe_toml
 from isocost.results import to_json
+from isocost.runs.journal import JOURNAL_NAME, read_journal
 from isocost.stored import read_stored, stored_text
 from isocost.training.outcome import TrainedRun
 from isocost.training.tally import Tally
 
 _VERSION = 1
-_RUN, _RESULT, _MANIFEST = "run.json", "result.json", "checkpoint.json"
+_RUN, _RECIPE, _RESULT, _MANIFEST = "run.json", "recipe.toml", "result.json", "checkpoint.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +117,23 @@ class RunFolder:
             ) from None
         with lock:
             self._check_owner(identity)
-            if not (self.path / _RUN).exists():
+            is_new = not (self.path / _RUN).exists()
+            if is_new:
                 write_atomically(self.path / _RUN, stored_text("run", _VERSION, asdict(identity)))
             if not (self.path / _RESULT).exists():
-                write_atomically(self.path / "recipe.toml", recipe_toml(recipe))
-            yield
+                write_atomically(self.path / _RECIPE, recipe_toml(recipe))
+            try:
+                yield
+            except InputError:
+                if is_new:
+                    self._release_if_unused()
+                raise
+
+    def _release_if_unused(self) -> None:
+        """A run refused before its first step must not keep the mended recipe out."""
+        if not ((self.path / JOURNAL_NAME).exists() and read_journal(self.path).entries):
+            for name in (JOURNAL_NAME, _RECIPE, _RUN):
+                (self.path / name).unlink(missing_ok=True)
 
     def result(self) -> TrainedRun | None:
         """Of a run that has finished or diverged."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from isocost.errors import InputError
 from isocost.recipes.recipe import Recipe
 from isocost.recipes.schedule import rate_factor
 from isocost.runs.journal import JournalEntry, Status, append_entry
@@ -51,8 +52,9 @@ class Sitting:
         while True:
             losses, tokens_per_s = self._train_until(self._next_pause())
             ended = tally.step == recipe.steps
+            diverged = tally.health.diverged(losses, recipe.steps)
             # A run can be too short for a blow-up to outlast the patience for spikes.
-            if tally.health.diverged(losses, recipe.steps) or (ended and tally.health.high_steps):
+            if diverged or (ended and tally.health.worse_than_untrained):
                 self._log(losses, tokens_per_s, None, "diverged")
                 return "diverged", None
             if ended:
@@ -139,7 +141,13 @@ class Sitting:
         )
 
         def write() -> bool:
-            append_entry(self.folder.path, entry)
+            try:
+                append_entry(self.folder.path, entry)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write the journal in {self.folder.path}: {error.strerror}. "
+                    "Fix that, and the same command will resume."
+                ) from error
             return bool(self.watch(entry))
 
         return self._world.on_leader(write)

@@ -68,7 +68,7 @@ class _ShardWriter:
             return
         name = next(reversed(self._sizes), "")
         if not name or self._sizes[name] >= SHARD_TOKENS:
-            name = f"{self._side}-{len(self._sizes):05}.bin"
+            name = f"{self._side}-{len(self._sizes):05}.tokens"
         with (self._folder / name).open("ab") as stream:
             stream.write(self._pending)
         self._sizes[name] = self._sizes.get(name, 0) + len(self._pending) // self._dtype.itemsize

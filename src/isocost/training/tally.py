@@ -4,29 +4,39 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_SMOOTHING = 0.9
-# A spike that passes is no divergence, so the loss has to stay this high for a while.
+# The best loss is smoothed more heavily, so that a few easy batches cannot set it.
+_RECENT_WEIGHT, _TREND_WEIGHT = 0.1, 0.02
 _RISE_FACTOR, _RISE_NATS = 1.5, 0.5
+# A spike that passes is no divergence, so the loss has to stay high for a while.
 _PATIENCE_SHARE, _FEWEST_PATIENT_STEPS = 0.05, 20
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Health:
-    smoothed_loss: float | None = None
-    best_loss: float | None = None
+    """Smoothed training losses. They are zero until the first step."""
+
+    first: float = 0.0
+    recent: float = 0.0
+    trend: float = 0.0
+    best_trend: float = 0.0
     high_steps: int = 0
-    """Steps in a row for which the smoothed loss has been far above its best."""
+
+    @property
+    def worse_than_untrained(self) -> bool:
+        return self.recent > self.first + _RISE_NATS
 
     def diverged(self, losses: Iterable[float], run_steps: int) -> bool:
         """Take in the next steps' training losses."""
         for loss in losses:
             if not math.isfinite(loss):
                 return True
-            earlier = loss if self.smoothed_loss is None else self.smoothed_loss
-            smoothed = self.smoothed_loss = _SMOOTHING * earlier + (1 - _SMOOTHING) * loss
-            best = self.best_loss = min(smoothed, self.best_loss or math.inf)
-            high = smoothed > max(_RISE_FACTOR * best, best + _RISE_NATS)
-            self.high_steps = self.high_steps + 1 if high else 0
+            if not self.first:
+                self.first = self.recent = self.trend = self.best_trend = loss
+            self.recent += _RECENT_WEIGHT * (loss - self.recent)
+            self.trend += _TREND_WEIGHT * (loss - self.trend)
+            best = self.best_trend = min(self.best_trend, self.trend)
+            risen = self.recent > max(_RISE_FACTOR * best, best + _RISE_NATS)
+            self.high_steps = self.high_steps + 1 if risen or self.worse_than_untrained else 0
             if self.high_steps >= max(_FEWEST_PATIENT_STEPS, _PATIENCE_SHARE * run_steps):
                 return True
         return False

@@ -1,0 +1,194 @@
+"""The jobs of gpu_suite.py. Each runs in a process of its own and prints one JSON object."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isocost.errors import InputError
+from isocost.recipes.recipe import Recipe
+from isocost.recipes.toml import make_recipe, recipe_toml
+from isocost.results import to_json
+from isocost.training.devices import peak_memory_gb, plan_execution
+from isocost.training.run import train_run
+from isocost.training.speeds import speed_table_text
+from isocost.training.timing import measure_speed, next_repeat, time_steps
+from isocost.training.trainer import Trainer
+from isocost.training.world import join_world
+
+ON_GPU = torch.cuda.is_available()
+REPEATS = 3
+SHAPES = {
+    "deep": (1024, 32, 2688),
+    "balanced": (1536, 12, 5120),
+    "wide": (2048, 8, 5376),
+    "10M": (192, 4, 512),
+    "50M": (512, 8, 1408),
+    "cpu": (128, 4, 352),
+}
+LAYOUTS = {"ddp": {}, "fsdp": {"sharding": "fsdp"}, "tp": {"tensor": 2}, "pp": {"pipeline": 2}}
+# Compiling a deeper Llama as one graph takes minutes, so its layers are compiled one by one.
+MOST_LAYERS_IN_ONE_GRAPH = 12
+
+Figures = dict[str, Any]
+
+
+def timed_recipe(name: str) -> Recipe:
+    """The published study's step on one device: AdamW and 16 sequences of 2,048 tokens."""
+    shape = dict(zip(("width", "layers", "ffn"), SHAPES[name], strict=True))
+    settings = {"preset": "wide-or-deep", "shape_name": name, "shape": shape}
+    recipe = make_recipe(settings | {"batch": {"sequences": 16}})
+    if name == "cpu":
+        recipe = recipe.changed(shape={"vocab": 8192}, data={"context": 128})
+    return recipe.changed(engine={"compile": True})
+
+
+def checked_recipe(optimizer: str = "adamw", **engine: Any) -> Recipe:
+    """Forty steps on the default corpus, with every feature of the decoder in use."""
+    width, context = (256, 256) if ON_GPU else (64, 32)
+    shape = {"width": width, "layers": 2, "heads": 4, "kv_heads": 2, "ffn": 2 * width}
+    return make_recipe(
+        {
+            "tokens": 40 * 32 * context,
+            "shape": shape | {"vocab": 256, "qk_norm": True, "tied": True},
+            "data": {"context": context, "validation_tokens": 50 * context},
+            "batch": {"sequences": 32, "micro_sequences": 16},
+            "optimizer": {"name": optimizer, "lr": 1e-3},
+            "engine": engine,
+        }
+    )
+
+
+def final_loss(recipe: Recipe, *, stop_at: int | None = None) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        train_run(recipe, folder, watch=lambda entry: entry.step == stop_at)
+        run = train_run(recipe, folder)
+    assert run is not None and run.final_loss is not None, run
+    return run.final_loss
+
+
+def compared(loss: float, reference: float, tolerance: float) -> Figures:
+    return {"loss": loss, "reference": reference, "passed": abs(loss / reference - 1) < tolerance}
+
+
+def tuned_path(optimizer: str, precision: str = "bf16", recompute: bool = False) -> Figures:
+    """The defaults, stopped and resumed, against an unbroken eager fp32 run."""
+    tuned = checked_recipe(optimizer, precision=precision, recompute=recompute)
+    plain = checked_recipe(optimizer, precision="fp32", compile=False)
+    tolerance = 0.03 if precision == "fp8" else 0.01
+    return compared(final_loss(tuned, stop_at=20), final_loss(plain), tolerance)
+
+
+def no_host_sync() -> Figures:
+    """PyTorch raises if a step makes the host wait. Without a graph, every operator is seen."""
+    for optimizer in ("adamw", "muon"):
+        recipe = checked_recipe(optimizer, cuda_graphs=False)
+        world = join_world(recipe)
+        trainer = Trainer(recipe, world, plan_execution(recipe, world))
+        rows = torch.randint(256, (32, recipe.data.context + 1)).numpy()
+        trainer.read_losses([trainer.step(rows, 1.0) for _ in range(trainer.unsteady_steps)])
+        torch.cuda.set_sync_debug_mode("error")
+        trainer.step(rows, 1.0)
+        torch.cuda.set_sync_debug_mode("default")
+    return {"passed": True}
+
+
+def out_of_memory() -> Figures:
+    torch.cuda.set_per_process_memory_fraction(0.02)
+    batch = {"sequences": 8192, "micro_sequences": 8192}
+    try:
+        final_loss(checked_recipe(compile=False).changed(batch=batch))
+    except InputError as error:
+        return {"message": str(error), "passed": "batch.micro_sequences" in str(error)}
+    return {"passed": False}
+
+
+def two_devices(layout: str) -> Figures:
+    recipe = checked_recipe("muon").changed(batch={"micro_sequences": 8})
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "run.toml")
+        file.write_text(recipe_toml(recipe.changed(parallel=LAYOUTS[layout])))
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "isocost", "train"]
+        printed = subprocess.check_output([*command, file, "--out", f"{folder}/run", "--json"])
+    loss = json.loads(printed.splitlines()[-1])["final_loss"]
+    return compared(loss, final_loss(recipe.changed(engine={"compile": False})), 0.01)
+
+
+def ours(name: str, **changes: Any) -> Figures:
+    speed = measure_speed(timed_recipe(name).changed(**changes), repeats=REPEATS)
+    return {**to_json(speed), "table": speed_table_text([speed])}
+
+
+def llama(name: str) -> Figures:
+    """transformers' Llama doing the same work: fp32 master weights, clipping and fused AdamW."""
+    import transformers
+
+    recipe = timed_recipe(name)
+    shape, world = recipe.shape, join_world(recipe)
+    config = transformers.LlamaConfig(
+        hidden_size=shape.width,
+        num_hidden_layers=shape.layers,
+        intermediate_size=shape.ffn,
+        num_attention_heads=shape.heads,
+        vocab_size=shape.vocab,
+        tie_word_embeddings=True,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    with world.device:
+        model = transformers.LlamaForCausalLM(config)
+        tokens = torch.randint(shape.vocab, (recipe.batch.sequences, recipe.data.context))
+    if shape.layers <= MOST_LAYERS_IN_ONE_GRAPH:
+        model.compile()
+    else:
+        model.loss_function = torch.compile(model.loss_function)
+        for module in (*model.model.layers, model.model.norm):
+            module.compile()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    in_bf16 = plan_execution(recipe, world).precision == "bf16"
+
+    def step() -> None:
+        with torch.autocast(world.device.type, torch.bfloat16, enabled=in_bf16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    seconds = time_steps(step, world, warmup=5, steps=None, repeats=REPEATS)
+    return {
+        "tokens_per_s": to_json(next_repeat([recipe.batch_tokens / each for each in seconds])),
+        "peak_memory_gb": peak_memory_gb(world),
+        "transformers": transformers.__version__,
+    }
+
+
+JOBS: dict[str, Callable[[], Figures]] = {
+    "check/adamw": partial(tuned_path, "adamw"),
+    "check/muon": partial(tuned_path, "muon", recompute=True),
+    "check/fp8": partial(tuned_path, "adamw", "fp8"),
+    "check/no-host-sync": no_host_sync,
+    "check/out-of-memory": out_of_memory,
+    **{f"check/two-{layout}": partial(two_devices, layout) for layout in LAYOUTS},
+    **{f"ours/{name}": partial(ours, name) for name in SHAPES},
+    **{f"llama/{name}": partial(llama, name) for name in SHAPES},
+    "ours/wide-fp8": partial(ours, "wide", engine={"precision": "fp8"}),
+    "ours/50M-muon": partial(ours, "50M", optimizer={"name": "muon"}),
+    "ours/10M-no-graphs": partial(ours, "10M", engine={"cuda_graphs": False}),
+}
+
+if __name__ == "__main__":
+    started = time.monotonic()
+    figures = JOBS[sys.argv[1]]()
+    print(json.dumps(figures | {"seconds": round(time.monotonic() - started, 1)}))

@@ -1,0 +1,137 @@
+"""Every GPU check and benchmark of the trainer, offline and within ten minutes.
+
+    python benchmarks/gpu_suite.py [--out FOLDER] [--only ours/deep ...]
+
+It writes DEVICE.json and DEVICE-speeds.csv after each job. Jobs run in order of importance, and
+one for which no time is left is recorded as skipped. With no GPU it runs the jobs that mean
+something on a CPU, with one small shape.
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isocost.files import write_atomically
+from isocost.stored import stored_text
+from isocost.training.devices import versions
+
+HERE = Path(__file__).parent
+TIME_LIMIT_SECONDS = 570
+SHORTEST_JOB_SECONDS = 20
+H100_TARGET_TOKENS_PER_S = {"deep": 148_000, "balanced": 171_000, "wide": 177_000}
+TARGET_TIMES_LLAMA = {"10M": 2, "50M": 2}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+Figures = dict[str, Any]
+
+
+def planned_jobs(gpus: int) -> list[str]:
+    checks = ["check/adamw", "check/muon", "check/fp8"]
+    if not gpus:
+        return [*checks, "check/two-fsdp", "ours/cpu", "llama/cpu"]
+    checks += ["check/no-host-sync", "check/out-of-memory"]
+    checks += [f"check/two-{layout}" for layout in ("ddp", "fsdp", "tp", "pp") if gpus > 1]
+    shapes = [*H100_TARGET_TOKENS_PER_S, *TARGET_TIMES_LLAMA]
+    timings = [f"ours/{name}" for name in shapes] + [f"llama/{name}" for name in shapes[::-1]]
+    return [*checks, *timings, "ours/wide-fp8", "ours/50M-muon", "ours/10M-no-graphs"]
+
+
+def run_job(name: str, deadline: float) -> Figures:
+    seconds_left = deadline - time.monotonic()
+    if seconds_left < SHORTEST_JOB_SECONDS:
+        return {"skipped": "no time left"}
+    with subprocess.Popen(
+        [sys.executable, HERE / "gpu_jobs.py", name],
+        env=os.environ | OFFLINE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    ) as job:
+        try:
+            printed, errors = job.communicate(timeout=seconds_left)
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGKILL)
+            return {"skipped": "ran out of time"}
+    if job.returncode:
+        return {"passed": False, "error": errors[-3000:]}
+    return json.loads(printed.splitlines()[-1])
+
+
+def verdicts(results: dict[str, Figures], device: str) -> Figures:
+    rates = {
+        name: figures["tokens_per_s"]["value"]
+        for name, figures in results.items()
+        if "tokens_per_s" in figures
+    }
+    found: Figures = {}
+    for shape in (name.removeprefix("ours/") for name in rates if name.startswith("ours/")):
+        rate = rates[f"ours/{shape}"]
+        verdict = found[shape] = {"tokens_per_s": round(rate)}
+        if "H100" in device and shape in H100_TARGET_TOKENS_PER_S:
+            verdict["target_met"] = rate >= H100_TARGET_TOKENS_PER_S[shape]
+        if peer := rates.get(f"llama/{shape}"):
+            verdict["times_llama"] = round(rate / peer, 2)
+            if shape in TARGET_TIMES_LLAMA:
+                verdict["target_met"] = rate / peer >= TARGET_TIMES_LLAMA[shape]
+    return found
+
+
+def store(results: dict[str, Figures], device: str, folder: Path) -> None:
+    stem = re.sub(r"\W+", "-", device.lower())
+    content = {
+        "date": date.today().isoformat(),
+        "device": device,
+        "versions": versions(),
+        "verdicts": verdicts(results, device),
+        "jobs": {
+            name: {key: value for key, value in figures.items() if key != "table"}
+            for name, figures in results.items()
+        },
+    }
+    write_atomically(folder / f"{stem}.json", stored_text("trainer-benchmark", 1, content))
+    if tables := [
+        figures["table"].splitlines() for figures in results.values() if "table" in figures
+    ]:
+        lines = [tables[0][0], *(row for table in tables for row in table[1:])]
+        write_atomically(folder / f"{stem}-speeds.csv", "\n".join(lines) + "\n")
+
+
+def main() -> None:
+    deadline = time.monotonic() + TIME_LIMIT_SECONDS
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=HERE / "results")
+    parser.add_argument("--only", nargs="+", metavar="JOB")
+    arguments = parser.parse_args()
+    gpus = torch.cuda.device_count()
+    device = torch.cuda.get_device_name() if gpus else "cpu"
+    jobs = arguments.only or planned_jobs(gpus)
+    checks = [name for name in jobs if name.startswith("check/")]
+    timings = [name for name in jobs if name not in checks]
+    results: dict[str, Figures] = {}
+    # Checks mostly wait for the compiler, so they share the GPU. Each timing has it alone.
+    for names, at_once in ((checks, 5 if gpus else 1), (timings, 1)):
+        with ThreadPoolExecutor(at_once) as pool:
+            finished = pool.map(lambda name: run_job(name, deadline), names)
+            for name, figures in zip(names, finished, strict=True):
+                results[name] = figures
+                store(results, device, arguments.out)
+                shown = figures.keys() & {"passed", "skipped", "error", "tokens_per_s", "seconds"}
+                print(name, {key: figures[key] for key in sorted(shown)}, file=sys.stderr)
+    print(json.dumps(verdicts(results, device), indent=1))
+    sys.exit(any(figures.get("passed") is False for figures in results.values()))
+
+
+if __name__ == "__main__":
+    main()

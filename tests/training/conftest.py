@@ -1,0 +1,89 @@
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from isocost.api.training import prepare
+from isocost.recipes.toml import make_recipe, recipe_toml
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Bytes of made-up words, which a tiny model starts to learn within a few steps."""
+    folder = tmp_path_factory.mktemp("text")
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list("etaoinshrd"), 5)) for _ in range(40)]
+    (folder / "words.txt").write_text(" ".join(random.choice(words, 30_000)))
+    return str(prepare(folder / "words.txt", out=folder / "corpus").folder)
+
+
+@pytest.fixture(scope="session")
+def recipe(corpus):
+    """Twenty steps of 128 tokens."""
+    return make_recipe(
+        {
+            "tokens": 20 * 128,
+            "shape": {"width": 32, "layers": 2, "heads": 2, "vocab": 256},
+            "data": {"corpus": corpus, "context": 16, "validation_tokens": 176},
+            "batch": {"sequences": 8},
+            "optimizer": {"name": "adamw", "lr": 1e-2},
+            "schedule": {"kind": "wsd", "warmup_steps": 3},
+            "engine": {"device": "cpu", "precision": "fp32"},
+            "records": {"log_every": 5, "validate_every": 10},
+        }
+    )
+
+
+@pytest.fixture(scope="session")
+def trainer_for():
+    from isocost.training.devices import plan_execution
+    from isocost.training.trainer import Trainer
+    from isocost.training.world import join_world
+
+    def build(recipe):
+        world = join_world(recipe)
+        return Trainer(recipe, world, plan_execution(recipe, world))
+
+    return build
+
+
+@pytest.fixture
+def rows():
+    return np.random.default_rng(0).integers(256, size=(8, 17))
+
+
+@pytest.fixture
+def as_file(tmp_path):
+    def write(recipe, name="run"):
+        file = tmp_path / f"{name}.toml"
+        file.write_text(recipe_toml(recipe))
+        return file
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def torchrun():
+    """Run Python under torchrun, with every connection on the loopback interface."""
+    import socket
+    import subprocess
+
+    def launch(processes, *arguments):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return subprocess.run(
+            command,
+            env=os.environ | loopback | {"OMP_NUM_THREADS": "1"},
+            cwd=Path(__file__).parent,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+
+    return launch

@@ -1,0 +1,88 @@
+import csv
+
+import numpy as np
+import pytest
+
+from isocost.recipes.toml import make_recipe
+from isocost.training.execution import Execution
+from isocost.training.kernels import ELEMENTWISE, kernel_kind
+from isocost.training.timing import next_repeat
+
+QUICK = "--vocab 256 --context 16 --global-batch 4 --steps 2 --repeats 3 --device cpu"
+
+
+def test_bench_writes_a_table_that_calibrate_reads(cli, tmp_path):
+    table = tmp_path / "speeds.csv"
+    outcome = cli("bench deep=32x4 64x1", QUICK, "--json -o", table)
+    assert [row["shape"] for row in outcome.json["rows"]] == ["deep", "64x1"]
+    for row in outcome.json["rows"]:
+        speed = row["tokens_per_s"]
+        assert 0 < speed["low"] < speed["value"] < speed["high"]
+        assert row["mfu"] is None
+        assert sum(row["breakdown"].values()) == pytest.approx(1)
+        assert {"matmul", "optimizer", "loss"} <= row["breakdown"].keys()
+    written = list(csv.DictReader(table.read_text().splitlines()))
+    assert [(row["shape"], row["gpu"]) for row in written[2:4]] == [
+        ("deep", "cpu"),
+        ("64x1", "cpu"),
+    ]
+    repeats = [rate for row in outcome.json["rows"] for rate in row["repeats"]]
+    assert [float(row["tokens_per_s"]) for row in written] == pytest.approx(repeats, rel=1e-3)
+    assert cli("calibrate", table, "-o", tmp_path / "profile.json").status == 0
+
+
+def test_a_recipe_is_timed_as_it_would_train(cli, recipe, as_file):
+    file = as_file(recipe.changed(batch={"micro_sequences": 2}, shape_name="mine"))
+    (row,) = cli("bench", file, "--steps 1 --repeats 1 --no-breakdown --json").json["rows"]
+    assert (row["shape"], row["context"], row["global_batch"]) == ("mine", 16, 8)
+    assert (row["execution"]["accumulations"], row["tokens_per_s"]["low"]) == (4, None)
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("32x2x64 32x2x96", "NAME=32x2"),
+        ("32x2 --repeats 0", "--repeats"),
+        ("32x2 --context 0", "context"),
+        ("32x2 --tp 0", "tensor"),
+        ("32x2 --pp 2", "torchrun"),
+    ],
+)
+def test_bad_flags_are_named(cli, words, phrase):
+    assert cli("bench", words).refused(phrase)
+
+
+def test_the_interval_holds_nine_new_repeats_in_ten():
+    rates = np.random.default_rng(0).lognormal(10, 0.05, (2000, 4)).tolist()
+    held = [(e := next_repeat(each[:3])).low < each[3] < e.high for each in rates]
+    assert np.mean(held) == pytest.approx(0.9, abs=0.02)
+
+
+def test_mfu_is_the_published_studys_and_never_a_guess():
+    deep = make_recipe(
+        {"preset": "wide-or-deep", "shape": {"width": 1024, "layers": 32, "ffn": 2688}}
+    )
+    settings = {"precision": "bf16", "compiled": True, "cuda_graphs": False, "devices": 8}
+    settings |= {"micro_sequences": 16, "accumulations": 1, "loss_chunks": 4}
+    known, unknown = (
+        Execution(device_name=it, **settings) for it in ("NVIDIA H100 80GB HBM3", "Z1")
+    )
+    assert known.mfu(deep, 948_385) == pytest.approx(0.42, abs=5e-4)
+    assert unknown.mfu(deep, 948_385) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "matmul"),
+        ("sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n", "matmul"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop_wgmma_f16", "attention"),
+        ("fmha_cutlassF_bf16_aligned_64x64_rf_sm80", "attention"),
+        ("triton_poi_fused__scaled_dot_product_cudnn_attention_mul_1", ELEMENTWISE),
+        ("triton_red_fused__log_softmax_exp_0", "loss"),
+        ("void at::native::multi_tensor_apply_kernel<FusedAdamMathFunctor>", "optimizer"),
+        ("ncclDevKernel_AllReduce_Sum_f32_RING_LL", "communication"),
+    ],
+)
+def test_gpu_kernels_are_sorted_by_kind(name, kind):
+    assert kernel_kind(name) == kind

@@ -1,0 +1,171 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from isocost.errors import InputError
+from isocost.shapes.shape import make_shape
+from isocost.training.loss import SummedLoss
+from isocost.training.sharding import block_groups, compile_model
+
+VARIANTS = [
+    {},
+    {"tied": True},
+    {"gated": False, "qk_norm": True},
+    {"heads": 4, "kv_heads": 2, "head_dim": 12},
+]
+
+
+def gradients(trainer, rows):
+    batch = torch.from_numpy(rows)
+    loss = trainer.model(batch[:, :-1], batch[:, 1:])
+    return loss.item(), torch.autograd.grad(loss, list(trainer.model.parameters()))
+
+
+def cosine(first, second):
+    a, b = (torch.cat([each.flatten() for each in side]).double() for side in (first, second))
+    return functional.cosine_similarity(a, b, dim=0).item()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_counted_parameters_and_flops_equal_pytorchs(
+    recipe, trainer_for, rows, variant, monkeypatch
+):
+    # Several chunks, so that logits computed twice would show.
+    monkeypatch.setattr("isocost.training.loss.loss_chunks", lambda *_, **__: 3)
+    recipe = recipe.changed(shape=variant)
+    trainer = trainer_for(recipe)
+    assert sum(each.numel() for each in trainer.model.parameters()) == recipe.shape.total_params
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        trainer.step(rows, 1.0)
+    assert counter.get_total_flops() == recipe.flops_per_token * recipe.batch_tokens
+
+
+def test_the_decoder_is_transformers_llama(recipe, trainer_for, rows):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    recipe = recipe.changed(shape=VARIANTS[3], optimizer={"init_std": 0.3})
+    trainer = trainer_for(recipe)
+    ours = {name: weight.detach() for name, weight in trainer.model.named_parameters()}
+    theirs = {"model.embed_tokens": ours["embedding"], "lm_head": ours["head"]}
+    theirs["model.norm"] = ours["norm.gain"]
+    for layer in range(2):
+        block = {name.removeprefix(f"blocks.{layer}."): it for name, it in ours.items()}
+        parts = block["attention.qkv.weight"].view(2, 4, 12, 32).split([2, 1, 1], 1)
+        weights = {
+            f"self_attn.{n}_proj": it.flatten(0, 2) for n, it in zip("qkv", parts, strict=True)
+        }
+        weights["self_attn.o_proj"] = block["attention.out.weight"]
+        weights["mlp.gate_proj"] = block["ffn.gate.weight"]
+        weights["mlp.up_proj"] = block["ffn.up.weight"]
+        weights["mlp.down_proj"] = block["ffn.out.weight"]
+        weights["input_layernorm"] = block["attention_norm.gain"]
+        weights["post_attention_layernorm"] = block["ffn_norm.gain"]
+        theirs |= {f"model.layers.{layer}.{name}": it for name, it in weights.items()}
+    config = LlamaConfig(
+        hidden_size=32,
+        num_hidden_layers=2,
+        intermediate_size=recipe.shape.ffn,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=12,
+        vocab_size=256,
+        rms_norm_eps=1e-5,
+    )
+    llama = LlamaForCausalLM(config)
+    llama.load_state_dict({f"{name}.weight": it for name, it in theirs.items()})
+    batch = torch.from_numpy(rows)
+    expected = llama(batch, labels=batch).loss.item()
+    assert trainer.validate(rows) == pytest.approx(expected, rel=1e-5)
+    assert trainer.step(rows, 1.0).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_chunked_loss_has_the_plain_losss_gradients():
+    torch.manual_seed(0)
+    hidden = torch.randn(700, 8, requires_grad=True)
+    head = torch.randn(10_000, 8, requires_grad=True)
+    targets = torch.randint(10_000, (700,))
+    chunked = SummedLoss()(hidden, head, targets) / 7
+    plain = functional.cross_entropy(hidden @ head.T, targets, reduction="sum") / 7
+    torch.testing.assert_close(chunked, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(it, (hidden, head)) for it in (chunked, plain))
+    )
+
+
+@pytest.mark.parametrize(
+    ("engine", "agreement"),
+    [({"recompute": True}, 1 - 1e-9), ({"precision": "bf16"}, 0.999), ({"precision": "fp8"}, 0.97)],
+)
+def test_engine_settings_keep_the_gradient(recipe, trainer_for, rows, engine, agreement):
+    shape = {"heads": 4, "kv_heads": 2, "ffn": 96, "qk_norm": True}
+    recipe = recipe.changed(shape=shape, optimizer={"init_std": 0.2})
+    loss, expected = gradients(trainer_for(recipe), rows)
+    other_loss, found = gradients(trainer_for(recipe.changed(engine=engine)), rows)
+    assert other_loss == pytest.approx(loss, rel=0.01)
+    assert cosine(found, expected) > agreement
+    assert all(0.8 < a.norm() / b.norm() < 1.25 for a, b in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("engine", [{"recompute": True}, {"precision": "fp8"}])
+def test_all_blocks_compile_to_one_unbroken_graph(recipe, trainer_for, rows, engine):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    recipe = recipe.changed(shape={"layers": 4, "ffn": 96, "qk_norm": True}, engine=engine)
+    trainer, counter = trainer_for(recipe), CompileCounterWithBackend("aot_eager")
+    loss, expected = gradients(trainer, rows)
+    compile_model(trainer.model, counter)
+    compiled_loss, found = gradients(trainer, rows)
+    assert compiled_loss == pytest.approx(loss, rel=1e-3)
+    assert cosine(found, expected) > 0.999
+    trainer.step(rows, 1.0)
+    assert counter.frame_count == len(["block", "final norm", "loss"])
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_never_reads_a_value_on_the_host(recipe, trainer_for, rows, optimizer):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    seen = set()
+    trainer = trainer_for(recipe.changed(optimizer={"name": optimizer}))
+    batch = torch.from_numpy(rows)
+    with Recorder():
+        trainer.learn(batch)
+    assert "_fused_adamw_" in seen
+    assert not seen & {"_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "equal"}
+
+
+def test_norm_gains_learn_under_bf16(recipe, trainer_for, rows):
+    trainer = trainer_for(recipe.changed(engine={"precision": "bf16"}, optimizer={"lr": 1e-3}))
+    trainer.step(rows, 1.0)
+    moved = (trainer.model.norm.gain - 1).abs().detach()
+    assert np.median(moved.numpy()) == pytest.approx(1e-3, rel=0.01)
+
+
+def test_depth_adds_no_collectives():
+    deep, wide = make_shape(1024, 32, ffn=2688), make_shape(2048, 8, ffn=5376)
+    assert [len(list(block_groups(it, [None] * it.layers))) for it in (deep, wide)] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"shape": {"experts": 4}}, "experts"),
+        ({"shape": {"qkv_bias": True}}, "qkv_bias"),
+        ({"shape": {"head_dim": 7}}, "even"),
+        ({"shape": {"width": 2**20, "layers": 1000}}, "Out of memory"),
+        ({"parallel": {"tensor": 2}}, "torchrun"),
+        ({"engine": {"cuda_graphs": True}}, "one GPU"),
+        ({"engine": {"precision": "fp8"}, "shape": {"ffn": 88}}, "multiples of 16"),
+    ],
+)
+def test_what_cannot_be_built_is_refused(recipe, trainer_for, change, phrase):
+    with pytest.raises(InputError, match=phrase):
+        trainer_for(recipe.changed(**change))

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from isocost.runs.journal import read_journal
+from isocost.training.run import train_run
+
+FSDP = {"sharding": "fsdp"}
+LAYOUTS = {
+    2: [{}, FSDP, {"tensor": 2}, {"pipeline": 2}],
+    4: [{"tensor": 2}, FSDP | {"tensor": 2}, FSDP | {"pipeline": 2}, {"pipeline": 2, "tensor": 2}],
+}
+
+
+@pytest.fixture(scope="module")
+def variants(recipe):
+    """Sizes that split unevenly, with clipping at work."""
+    sizes = {"layers": 3, "heads": 4, "kv_heads": 2, "head_dim": 8, "ffn": 86, "vocab": 257}
+    plain = recipe.changed(
+        tokens=8 * 128,
+        shape=sizes | {"gated": False},
+        batch={"micro_sequences": 2},
+        optimizer={"clip": 0.3, "eps": 1e-4},
+        records={"log_every": 1, "validate_every": 3},
+    )
+    rich = plain.changed(
+        shape={"gated": True, "tied": True, "qk_norm": True},
+        optimizer={"name": "muon"},
+        engine={"recompute": True},
+    )
+    return [plain, rich]
+
+
+def losses(folder):
+    entries = read_journal(folder).entries
+    return [loss for each in entries for loss in (each.train_loss, each.val_loss) if loss]
+
+
+@pytest.mark.parametrize("processes", [2, 4])
+def test_every_layout_gives_the_single_process_losses(
+    variants, as_file, torchrun, tmp_path, processes
+):
+    files = {}
+    for number, recipe in enumerate(variants if processes == 2 else variants[1:]):
+        expected = losses(train_run(recipe, tmp_path / f"alone-{number}").folder)
+        for layout in LAYOUTS[processes]:
+            files[as_file(recipe.changed(parallel=layout), f"{len(files)}")] = expected
+    unfinished = as_file(recipe.changed(parallel=LAYOUTS[processes][1]), "unfinished")
+    finished = torchrun(processes, "train_each.py", *files, unfinished)
+    assert finished.returncode == 0, finished.stderr
+    for file, wanted in files.items():
+        assert losses(file.with_suffix("")) == pytest.approx(wanted, abs=1e-5), file.read_text()
+    resumed_alone = train_run(recipe, unfinished.with_suffix(""))
+    assert losses(resumed_alone.folder) == pytest.approx(expected, abs=1e-5)
+
+
+def test_every_layout_compiles_in_bf16(variants, as_file, torchrun, tmp_path):
+    recipe = variants[1].changed(tokens=4 * 128, engine={"precision": "bf16", "recompute": False})
+    expected = train_run(recipe, tmp_path / "alone").final_loss
+    compiled = (recipe.changed(parallel=it, engine={"compile": True}) for it in LAYOUTS[2])
+    files = [as_file(each, f"{number}") for number, each in enumerate(compiled)]
+    finished = torchrun(2, "train_each.py", *files)
+    assert finished.returncode == 0, finished.stderr
+    assert [losses(f.with_suffix(""))[-1] for f in files] == pytest.approx([expected] * 4, abs=0.01)
+
+
+def test_the_command_prints_one_answer(recipe, as_file, torchrun, tmp_path):
+    finished = torchrun(
+        2, "-m", "isocost", "train", as_file(recipe), "--out", tmp_path / "o", "--json"
+    )
+    alone = train_run(recipe, tmp_path / "alone")
+    assert json.loads(finished.stdout)["final_loss"] == pytest.approx(alone.final_loss, abs=1e-5)

@@ -1,0 +1,18 @@
+"""Under torchrun: train each recipe named, with a stop and a resume halfway."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from isocost.recipes.toml import read_recipe
+from isocost.training import sharding
+from isocost.training.run import train_run
+from isocost.training.world import is_leader
+
+sharding.compile_model = partial(sharding.compile_model, backend="aot_eager")
+
+for file in map(Path, sys.argv[1:]):
+    recipe, folder = read_recipe(file), file.with_suffix("")
+    train_run(recipe, folder, watch=lambda entry: entry.step == 4)
+    if "unfinished" not in file.name:
+        assert (train_run(recipe, folder) is not None) == is_leader()
