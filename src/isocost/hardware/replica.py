@@ -4,9 +4,9 @@ import numpy as np
 
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.columns import Numbers, soft_maximum
-from isocost.hardware.constants import fitted
+from isocost.hardware.constants import PRIORS, fitted
 from isocost.hardware.network import all_reduce_seconds
-from isocost.hardware.rates import make_rates
+from isocost.hardware.rates import Rates, make_rates
 from isocost.hardware.software import make_software
 from isocost.shapes.arrays import ShapeArrays
 from isocost.shapes.flops import (
@@ -15,12 +15,18 @@ from isocost.shapes.flops import (
     attention_flops_per_token,
 )
 
-# Servers use the GPU maker's kernels, as this stack does, whatever the model was trained with.
-_KERNELS_OF = "megatron-core"
 _KERNELS_PER_LAYER, _ROUTING_KERNELS = 10, 5
 _SCHEDULING_SECONDS = 1e-3
 # Numbers read and written by a layer's two fused norms and residuals, for each unit of width.
 _NORM_TRAFFIC = 8
+
+
+def _serving_rates(gpu: Gpu) -> Rates:
+    # Servers use the GPU maker's kernels, as Megatron does, whatever trained the model.
+    software = make_software(gpu, stack="megatron-core")
+    # Latencies fitted to training include waits for the host, which a captured step does not have.
+    latencies = {name: PRIORS[name].expected for name in ("link_us", "network_us")}
+    return make_rates(gpu, software, fitted().constants | latencies)
 
 
 def _cached_numbers(shapes: ShapeArrays, length: float) -> Numbers:
@@ -35,7 +41,7 @@ class Replica:
     def __init__(
         self, shapes: ShapeArrays, gpu: Gpu, gpus: Numbers, input_tokens: int, output_tokens: int
     ) -> None:
-        rates = make_rates(gpu, make_software(gpu, stack=_KERNELS_OF), fitted().constants)
+        rates = _serving_rates(gpu)
         number_seconds = rates.number_bytes / rates.memory_bytes_per_s
         self.gpus = gpus
         self._input_tokens, self._output_tokens = input_tokens, output_tokens

@@ -71,8 +71,8 @@ class Traffic:
         return (
             f"Serving assumes requests of {self.describe()}; 16-bit weights and KV cache; "
             "continuous batching; and no prefix cache or speculative decoding.",
-            "Serving cost has not been checked against measurements, and has no interval. Trust "
-            "it to compare shapes, and measure your own server before you budget on it.",
+            "Serving cost has not been checked against measurements. Trust it to compare shapes, "
+            "and measure your own server before you budget on it.",
         )
 
 
