@@ -28,7 +28,7 @@ from isocost.hardware.speed_table import read_speeds
 from isocost.hardware.step import tokens_per_second
 
 # Rows of one source share their errors, so a source counts as this many at most.
-MOST_ROWS = 40
+MOST_ROWS = 30
 KERNEL_SCATTER = 0.1
 STUDENT_DEGREES = 4
 # The share of a new machine's spread that a source's own factors get. Below one, the constants

@@ -10,13 +10,13 @@ from isocost.files import FilePath
 from isocost.hardware.calibration_result import Calibration, calibration_result
 from isocost.hardware.catalogue import find_gpu, load_catalogue
 from isocost.hardware.layout import LayoutOptions, stated_gpus
-from isocost.hardware.memory import usable_gb
 from isocost.hardware.prediction import rank_layouts
 from isocost.hardware.profile import load_profile, save_profile
 from isocost.hardware.serving import ServingOptions, make_traffic, serve
 from isocost.hardware.setup import SetupOptions, UncalibratedOptions, make_setup
 from isocost.hardware.software import usual_stack
 from isocost.hardware.speed_result import (
+    FIT_REMARKS,
     MEMORY_NOTE,
     GpuList,
     ModelSpeed,
@@ -86,11 +86,8 @@ def _model_speeds(
                 serving = serve(shape, make_traffic(**traffic), setup.gpu, price)
             except NoAnswerError as error:
                 warnings.append(f"No serving cost for {name}: {error}")
-        if best.memory_gb > usable_gb(setup.gpu):
-            verdict = "leaves little memory free, and may not fit" if best.fits else "will not fit"
-            warnings.append(
-                f"{name} {verdict}. Leave out the layout flags to search for one that does."
-            )
+        if not best.fits:
+            warnings.append(f"{name}{FIT_REMARKS[best.fits]}. Try fewer layout flags or more GPUs.")
         rows.append(
             ModelSpeed(
                 **vars(best),

@@ -11,8 +11,15 @@ from isocost.errors import InputError
 from isocost.hardware.candidates import Candidates
 from isocost.hardware.catalogue import Gpu, match_gpu
 from isocost.hardware.columns import join, take
-from isocost.hardware.layout import SHARDINGS, SPLITS, LayoutArrays, stack_layouts, stated_gpus
-from isocost.hardware.memory import memory_gb, usable_gb
+from isocost.hardware.layout import (
+    FULL,
+    SHARDINGS,
+    SPLITS,
+    LayoutArrays,
+    stack_layouts,
+    stated_gpus,
+)
+from isocost.hardware.memory import conceivable_gb, memory_gb, usable_gb
 from isocost.hardware.prediction import Speed, check_sizes, speeds_of, usual_global_batch
 from isocost.hardware.search import best_of_each, evaluate, every_layout
 from isocost.hardware.setup import Setup, SetupOptions, make_setup
@@ -26,7 +33,7 @@ from isocost.shapes.named import resolve_model
 from isocost.shapes.shape import Shape
 
 _ROWS_AT_ONCE = 100
-_BLANK_LOG_SD = 0.04
+_BLANK_LOG_SD, _SPLIT_LOG_SD, _RECOMPUTE_LOG_SD = 0.03, 0.06, 0.15
 # Where no layout fits, those that come this near to the leanest are still in the running.
 _NEAR_LEANEST = 1.25
 
@@ -65,12 +72,14 @@ def _completed(row: SpeedRow, context: int) -> SpeedRow:
     return replace(row, shape=_shape(row), gpus=gpus, context=context, global_batch=batch)
 
 
-def _likeliest(candidates: Candidates, keeps_habits: bool) -> Candidates:
+def _likeliest(candidates: Candidates, given: LayoutArrays, keeps_habits: bool) -> Candidates:
     """For each row the fastest that fits, since people report the settings that they tuned."""
     peak_gb = evaluate(memory_gb, candidates)
     leanest = np.full(len(candidates.work.gpus), np.inf)
     np.minimum.at(leanest, candidates.entry, peak_gb)
-    room = usable_gb(candidates.setup.gpu)
+    # Whoever chose the micro-batch chose one that fits, so it gets the benefit of the doubt.
+    gpu = candidates.setup.gpu
+    room = np.where(np.isnan(given.micro_batch), usable_gb(gpu), conceivable_gb(gpu))
     room = np.where(leanest <= room, room, _NEAR_LEANEST * leanest)[candidates.entry]
     merit = evaluate(tokens_per_second, candidates) * (peak_gb <= room)
     if keeps_habits:
@@ -80,9 +89,14 @@ def _likeliest(candidates: Candidates, keeps_habits: bool) -> Candidates:
 
 
 def _guess_log_sd(given: LayoutArrays, chosen: LayoutArrays) -> np.ndarray:
-    blanks = np.isnan([given.dp * given.tp, given.micro_batch, given.recompute]).sum(axis=0)
-    blanks += np.isnan(given.virtual_stages) & (chosen.pp > 1)
-    return _BLANK_LOG_SD * np.sqrt(blanks)
+    guesses = [
+        _SPLIT_LOG_SD * np.isnan(given.dp * given.tp) * (chosen.dp * chosen.tp > 1),
+        _BLANK_LOG_SD * np.isnan(given.micro_batch),
+        _BLANK_LOG_SD * np.isnan(given.virtual_stages) * (chosen.pp > 1),
+        np.where(chosen.recompute == FULL, _RECOMPUTE_LOG_SD, _BLANK_LOG_SD)
+        * np.isnan(given.recompute),
+    ]
+    return np.linalg.norm(guesses, axis=0)
 
 
 def _configure(name: str, rows: list[SpeedRow], setup: Setup) -> tuple[Candidates, np.ndarray]:
@@ -99,7 +113,7 @@ def _configure(name: str, rows: list[SpeedRow], setup: Setup) -> tuple[Candidate
                 f"In {name}, row {row.row}: no layout of {setup.software.stack.name} shares "
                 f"{row.global_batch} sequences among {row.gpus} GPUs. Give dp, tp and pp."
             )
-        layouts.append(_likeliest(valid, "stack" in rows[0].options).layout)
+        layouts.append(_likeliest(valid, take(given, block), "stack" in rows[0].options).layout)
     chosen = join(layouts)
     return Candidates(work, setup, np.arange(len(rows)), chosen), _guess_log_sd(given, chosen)
 

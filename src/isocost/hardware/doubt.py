@@ -12,7 +12,7 @@ from isocost.hardware.step import tokens_per_second
 from isocost.hardware.workload import Workload
 
 # Standard deviations of each log factor, in the order of FACTORS.
-USUAL_SPREAD = np.array([0.06, 0.07, 0.22, 0.3, 0.5, 0.3, 0.6])
+USUAL_SPREAD = np.array([0.07, 0.07, 0.22, 0.28, 0.4, 0.25, 0.35])
 _UNMEASURED_GPU = np.array([0.03, 0.06, 0.12, 0.1, 0, 0.3, 0.4])
 _UNFAMILIAR_GPU = np.array([0.08, 0.1, 0.25, 0.2, 0.3, 0.3, 0.3])
 _UNKNOWN_DEVICE = np.array([1.5, 0.5, 0.5, 0.8, 1, 1.5, 1.5])
@@ -23,7 +23,7 @@ _FAMILIAR = ("ampere", "hopper", "blackwell", "blackwell-ultra")
 
 # Standard deviations of log speed about a calibrated model.
 _COMPUTE_SCATTER = 0.03
-_TRAFFIC_SCATTER = 0.3
+_TRAFFIC_SCATTER = 0.18
 _EXPERT_SCATTER = 0.15
 _NUDGE = 0.2
 

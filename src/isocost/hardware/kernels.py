@@ -135,8 +135,9 @@ def layer_seconds(
     matmuls = _matmuls(work, layout, rates, share)
     attention = _attention(work, layout, rates, share)
     elementwise = _elementwise(work, layout, rates, share)
+    # PyTorch selects by operation, keeping every other matmul. Megatron selects attention.
     by_operation = _SELECTIVE_MATMUL_SHARE * matmuls.forward + elementwise.forward
-    selective = np.where(rates.selects_operations, by_operation, attention.forward)
+    selective = np.where(rates.pytorch_kernels, by_operation, attention.forward)
     full = matmuls.forward + attention.forward + elementwise.forward
     return {
         "matmuls": matmuls.both,
@@ -166,7 +167,7 @@ def optimizer_seconds(
     state_bytes = np.where(rates.master_weights, 4, rates.number_bytes)
     owned = np.where(layout.sharding == UNSHARDED, share.params, sharded_params(share))
     # Hand-fused stacks add each gradient to the sum inside its matmul.
-    summing = np.where(rates.selects_operations, 3, 1) * state_bytes * share.params
+    summing = np.where(rates.pytorch_kernels, 3, 1) * state_bytes * share.params
     traffic = 10 * state_bytes * owned + share.micro_batches * summing
     orthogonalising = rates.muon * _MUON_FLOPS * work.width * owned / rates.head_flops
     kernels = _FUSED_KERNELS * share.stage_layers * rates.kernel_seconds

@@ -13,15 +13,30 @@ from isocost.units import BYTES_PER_GB
 HEADROOM = 0.1
 """Share of a GPU's memory that a chosen layout leaves for the runtime and for fragmentation."""
 
+_USUAL_ERROR = 0.15
 FP32_BYTES = 4
-# Logits and their gradient in 16 bits; eager code also holds fp32 log-probabilities and gradients.
-_FUSED_LOGIT_BYTES, _EAGER_LOGIT_BYTES = 6, 12
+# Logits and their gradient in 16 bits; an unfused loss also holds fp32 log-probabilities and gradients.
+_FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 6, 12
 # The probabilities before and after dropout, and its mask.
 _SCORE_BYTES = 5
+# Whole activations in flight around the collectives of tensor parallelism.
+_GATHERED_COPIES = 4
 
 
 def usable_gb(gpu: Gpu) -> float:
     return gpu.memory_gb * (1 - HEADROOM)
+
+
+def conceivable_gb(gpu: Gpu) -> float:
+    """The largest predicted peak that may yet fit, given how far predictions miss."""
+    return gpu.memory_gb * (1 + _USUAL_ERROR)
+
+
+def fits(peak_gb: float, gpu: Gpu) -> bool | None:
+    """None where the peak is so near the GPU's memory that either may be true."""
+    if peak_gb <= usable_gb(gpu):
+        return True
+    return None if peak_gb <= conceivable_gb(gpu) else False
 
 
 def _layer_activations(
@@ -31,17 +46,23 @@ def _layer_activations(
     split_tokens = share.tokens / layout.tp
     residual = share.norm_tokens * work.width
     composed = rates.eager * work.gated
+    # Unless it is fused, a gate keeps its activation as well as its inputs and its product.
+    ffn_copies = 2 + work.gated * (1 + (rates.eager | rates.hand_fused))
+    rotated = work.gated * np.logical_not(rates.eager | rates.vendor_kernels) + work.qk_norm
     attention = work.query_width + work.kv_width + work.value_width
-    attention += (work.gated - composed + work.qk_norm) * (work.query_width + work.kv_width / 2)
-    routed = (work.experts > 1) * work.routed_share * 2 * work.top_k * work.width
-    inner = attention + (2 + work.gated + composed) * work.active_ffn + routed
+    attention += rotated * (work.query_width + work.kv_width / 2)
+    routed = (work.experts > 1) * work.routed_share * work.top_k * work.width
+    inner = attention + ffn_copies * work.active_ffn + routed
     without_scores = ((4 + 8 * composed) * residual + split_tokens * inner) * rates.number_bytes
+    # Transformer Engine keeps the inputs of fp8 matmuls in one byte.
+    matmul_inputs = 2 * residual + split_tokens * (work.active_ffn + routed)
+    without_scores -= (rates.vendor_kernels & (rates.cast_bytes > 0)) * matmul_inputs
     scores = (1 - rates.flash_attention) * _SCORE_BYTES * split_tokens * work.heads * work.context
     made = without_scores + scores
 
     alternate = work.query_width + work.kv_width / 2 + work.value_width + work.active_ffn
     by_operation = (2 * residual + split_tokens * alternate) * rates.number_bytes
-    selective = np.where(rates.selects_operations, by_operation, without_scores)
+    selective = np.where(rates.pytorch_kernels, by_operation, without_scores)
     kept = np.where(layout.recompute == SELECTIVE, selective, made)
     return np.where(layout.recompute == FULL, residual * rates.number_bytes, kept), made
 
@@ -58,19 +79,22 @@ def memory_bytes(work: Workload, layout: LayoutArrays, rates: Rates) -> dict[str
     interleaving = 1 + (layout.virtual_stages > 1) / layout.virtual_stages
     in_flight = np.minimum(share.micro_batches, 1 + (layout.pp - 1) * interleaving)
     one_micro_batch = share.stage_layers * kept
-    logit_bytes = np.where(rates.eager, _EAGER_LOGIT_BYTES, _FUSED_LOGIT_BYTES)
+    logit_bytes = np.where(rates.eager | rates.hand_fused, _PLAIN_LOGIT_BYTES, _FUSED_LOGIT_BYTES)
     logits = np.minimum(share.tokens / rates.loss_chunks * share.vocab, rates.most_logits)
     logits = logits * logit_bytes
     # The first stage holds the most micro-batches, and the last holds the logits.
     last_is_fullest = logits >= (in_flight - 1) * one_micro_batch
     activations = np.where(last_is_fullest, 1, in_flight) * one_micro_batch
+    # Transformer Engine stacks sum gradients in the format that they exchange.
+    gradient_bytes = np.where(rates.vendor_kernels, rates.gradient_bytes, state_bytes)
+    gathered = (layout.tp > 1) * _GATHERED_COPIES * share.tokens * work.width * rates.number_bytes
     return {
         "weights": rates.number_bytes * np.where(share.regathers, in_use, share.params),
-        "gradients": state_bytes * np.where(shards_gradients, owned, share.params),
+        "gradients": gradient_bytes * np.where(shards_gradients, owned, share.params),
         "optimizer": owned * (state_bytes * (2 + (rates.master_weights | share.regathers))),
         "activations": activations + np.maximum(made - kept, made / 4),
         "logits": last_is_fullest * logits,
-        "buffers": (share.replicas > 1) * rates.gradient_bytes * in_use,
+        "buffers": (share.replicas > 1) * rates.gradient_bytes * in_use + gathered,
     }
 
 

@@ -9,6 +9,7 @@ from isocost.hardware.rates import Rates
 from isocost.hardware.workload import Workload
 
 _BUCKET_BYTES = 100e6
+_RING_KERNELS = 8
 
 
 class Group:
@@ -56,7 +57,12 @@ def context_seconds(
     size = share.tokens * layout.cp * work.kv_width / layout.tp * rates.number_bytes
     passes = 3 + (layout.recompute == FULL)
     traffic = passes * Group(rates, layout.cp, layout.tp).gather_seconds(size)
-    return _exposed(rates, traffic, attention) + passes * (layout.cp - 1) * 8 * rates.kernel_seconds
+    merging = rates.constants["ring_waste"] * rates.pytorch_kernels * np.log2(layout.cp) * attention
+    return (
+        _exposed(rates, traffic, attention)
+        + merging
+        + passes * (layout.cp - 1) * _RING_KERNELS * rates.kernel_seconds
+    )
 
 
 def expert_seconds(work: Workload, layout: LayoutArrays, rates: Rates, share: Placement) -> Numbers:

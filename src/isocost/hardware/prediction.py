@@ -13,7 +13,7 @@ from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
 from isocost.hardware.catalogue import mfu
 from isocost.hardware.columns import Numbers, take
 from isocost.hardware.layout import Layout, stack_layouts
-from isocost.hardware.memory import HEADROOM, memory_bytes, memory_gb, usable_gb
+from isocost.hardware.memory import HEADROOM, fits, memory_bytes, memory_gb, usable_gb
 from isocost.hardware.search import evaluate, fastest_layouts
 from isocost.hardware.setup import Setup
 from isocost.hardware.step import step_seconds, tokens_per_second
@@ -37,7 +37,8 @@ class Speed:
     tokens_per_s: Estimate
     memory_gb: float
     """Tensors on the fullest GPU at their peak."""
-    fits: bool
+    fits: bool | None
+    """None when it is too near the limit to tell."""
     mfu: float | None
     layout: Layout
     global_batch: int
@@ -80,7 +81,7 @@ def speeds_of(candidates: Candidates, extra_log_sd: Numbers = 0) -> list[Speed]:
                 *map(float, (speed[i], speed[i] / reach[i], speed[i] * reach[i]))
             ),
             memory_gb=float(peak_gb[i]),
-            fits=bool(peak_gb[i] <= setup.gpu.memory_gb),
+            fits=fits(peak_gb[i], setup.gpu),
             mfu=None if utilisation is None else float(utilisation[i]),
             layout=layout.layout(i),
             global_batch=int(work.global_batch[i]),

@@ -44,6 +44,8 @@ class Rates:
     number_bytes: Numbers
     gradient_bytes: Numbers
     eager: Numbers
+    hand_fused: Numbers
+    vendor_kernels: Numbers
     flash_attention: Numbers
     sequence_parallel: Numbers
     master_weights: Numbers
@@ -52,14 +54,16 @@ class Rates:
     most_logits: Numbers
     splits_vocab: Numbers
     muon: Numbers
-    selects_operations: Numbers
-    """Selective recomputation is PyTorch's, by operation, and not Megatron's, of attention."""
     uneven_stages: Numbers
     overlaps_gradients: Numbers
     cast_bytes: Numbers
     tp_exposed: Numbers
     gather_share: Numbers
     constants: Constants
+
+    @property
+    def pytorch_kernels(self) -> Numbers:
+        return np.logical_not(self.hand_fused | self.vendor_kernels)
 
     def slowed(self, log_factors: Numbers) -> "Rates":
         """With the time of each of FACTORS, along the first axis, multiplied by e to that power."""
@@ -89,21 +93,18 @@ def _matmul_flops(gpu: Gpu, number_format: NumberFormat, constants: Constants) -
 
 def _attention_share(gpu: Gpu, software: Software, constants: Constants) -> float:
     """Fused attention's share of the peak, which depends on how old a kernel is for its GPU."""
-    portable, vendor = constants["flash_hopper"], constants["flash_vendor"]
-    before_hopper = constants["flash_ampere"]
+    stack, portable, vendor = software.stack, constants["flash_hopper"], constants["flash_vendor"]
     pytorch, tuned = {
-        "ampere": (before_hopper, before_hopper),
-        "pcie": (before_hopper * gpu.best_matmul / 0.8,) * 2,
-        "cpu": (0.4, 0.4),
+        "ampere": (constants["flash_ampere"],) * 2,
+        "pcie": (constants["flash_ampere"],) * 2,
         "hopper": (portable, vendor),
         "blackwell": (0.8 * portable, 0.85 * vendor),
         "blackwell-ultra": (0.8 * portable, vendor),
-    }.get(gpu.family, (0.7 * portable, 0.85 * portable))
-    if software.stack.kernels != "pytorch":
-        return tuned if software.stack.kernels == "vendor" else (pytorch * tuned) ** 0.5
-    if software.stack.name == "pytorch-fsdp" and not software.compiled and gpu.family == "ampere":
-        return constants["flash_early"]
-    return pytorch
+    }.get(gpu.family, (portable, portable))
+    if stack.name == "pytorch-fsdp" and not software.compiled:
+        pytorch = min(pytorch, constants["flash_early"])
+    by_kernels = {"pytorch": pytorch, "fused": (pytorch * tuned) ** 0.5, "vendor": tuned}
+    return gpu.best_matmul * by_kernels[stack.kernels]
 
 
 def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
@@ -112,6 +113,9 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
     wide_format = "bf16" if is_narrow else software.number_format
     number_bytes = 4 if "32" in wide_format else 2
     casts = is_narrow * constants["rowwise_casts"] ** (software.precision == "fp8-rowwise")
+    eager = stack.kernels == "pytorch" and not software.compiled
+    host = constants["nanotron_host"] if stack.name == "nanotron" else 1.0
+    network = constants["nanotron_network"] if stack.name == "nanotron" else 1.0
     return Rates(
         slowdown=1.0,
         matmul_flops=_matmul_flops(gpu, software.number_format, constants),
@@ -119,17 +123,19 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
         attention_flops=gpu.peak_flops(wide_format) * _attention_share(gpu, software, constants),
         memory_bytes_per_s=gpu.memory_gb_per_s * 1e9 * _STREAMING_SHARE,
         kernel_seconds=_CPU_KERNEL_SECONDS if on_cpu else constants["kernel_us"] * 1e-6,
-        host_scale=0.0 if on_cpu else 1e-3,
+        host_scale=0.0 if on_cpu else host * 1e-3,
         link_bytes_per_s=gpu.link_gb_per_s * 1e9 * constants["link_share"],
-        network_bytes_per_s=gpu.network_gb_per_s * 1e9 * constants["network_share"],
+        network_bytes_per_s=gpu.network_gb_per_s * 1e9 * constants["network_share"] * network,
         link_seconds=constants["link_us"] * 1e-6,
-        network_seconds=constants["network_us"] * 1e-6,
+        network_seconds=constants["network_us"] * 1e-6 / network,
         gpus_per_node=gpu.gpus_per_node,
         sms=gpu.sms,
         tile=_CPU_TILE if on_cpu else _GPU_TILE,
         number_bytes=number_bytes,
         gradient_bytes=max(number_bytes, stack.gradient_bytes * software.master_weights),
-        eager=stack.kernels == "pytorch" and not software.compiled,
+        eager=eager,
+        hand_fused=stack.kernels == "fused",
+        vendor_kernels=stack.kernels == "vendor",
         flash_attention=software.flash_attention,
         sequence_parallel=software.sequence_parallel,
         master_weights=software.master_weights and number_bytes == 2,
@@ -138,7 +144,6 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
         most_logits=stack.most_logits,
         splits_vocab=stack.splits_vocab,
         muon=software.optimizer == "muon",
-        selects_operations=stack.kernels == "pytorch",
         uneven_stages=stack.uneven_stages,
         overlaps_gradients=stack.overlaps_gradients,
         cast_bytes=casts * constants["cast_bytes"],

@@ -12,6 +12,7 @@ from isocost.results import Facts, Notes, Result, Section, Summary, Table
 from isocost.shapes.shape import Shape
 from isocost.units import format_count, format_dollars
 
+FIT_REMARKS = {True: "", None: ": may not fit", False: ": will not fit"}
 _SMALLEST_SHARE_SHOWN = 0.002
 
 
@@ -59,7 +60,7 @@ class TableSpeeds(Result):
                 f"{row.layout.gpus} {row.gpu}",
                 row.tokens_per_s.format(),
                 _mfu(row),
-                _gb(row.memory_gb) + ("" if row.fits else ", will not fit"),
+                _gb(row.memory_gb) + FIT_REMARKS[row.fits],
                 *[f"{errors[position]:+.1%}" if position in errors else ""] * bool(errors),
             ]
             for position, row in enumerate(self.rows)
@@ -68,7 +69,7 @@ class TableSpeeds(Result):
         if errors:
             error = median(map(abs, errors.values()))
             headline += f" The median error on the {len(errors):,} measured is {error:.1%}."
-        if too_large := sum(not row.fits for row in self.rows):
+        if too_large := sum(row.fits is False for row in self.rows):
             headline += f" {too_large:,} will not fit in memory."
         columns = ["name", "GPUs", "tokens/s", "MFU", "GB", *["error"] * bool(errors)]
         return Summary(
@@ -91,8 +92,8 @@ class ModelSpeeds(Result):
         headline = (
             f"{fastest.name} trains at {fastest.tokens_per_s.format()} tokens/s on {self.gpus:,} "
             f"{self.gpu.name}{'' if fastest.mfu is None else f', {_mfu(fastest)} MFU'}, "
-            f"{'in' if fastest.fits else 'but will not fit: it needs'} {_gb(fastest.memory_gb)} GB "
-            f"of {self.gpu.memory_gb:g}."
+            f"in {_gb(fastest.memory_gb)} GB "
+            f"of {self.gpu.memory_gb:g}{FIT_REMARKS[fastest.fits]}."
         )
         if fastest is slowest:
             return headline
