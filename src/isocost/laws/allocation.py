@@ -30,7 +30,8 @@ class Allocator:
     draws: tuple[tuple[float, float], ...] = field(default=(), repr=False)
     """Plausible pairs of scale and exponent."""
     frontier: Law | None = None
-    """The loss at the best size, as a law in compute alone."""
+    """A law of the loss that holds along the best sizes, and nowhere else."""
+    warnings: tuple[str, ...] = ()
 
     def params_for_flops(self, flops: ArrayLike) -> FloatArray:
         return self.scale * np.asarray(flops, float) ** self.exponent
@@ -47,9 +48,9 @@ class Allocator:
         return said + ([self.fitted_range.extrapolation(points)] if self.fitted_range else [])
 
 
-def on_budget(params: FloatArray, flops: ArrayLike) -> Points:
+def on_budget(params: ArrayLike, flops: ArrayLike) -> Points:
     """The runs of these sizes that spend `flops`."""
-    return Points(params, np.divide(flops, textbook_flops(params, 1)))
+    return Points(params, np.divide(flops, textbook_flops(np.asarray(params, float), 1)))
 
 
 def best_size(law: Law | Allocator, flops: float) -> Estimate:

@@ -36,7 +36,7 @@ def _design_fault(sample: Sample) -> str | None:
     params, tokens = sample.runs["params"], sample.runs["tokens"]
     sizes, lengths = (nearby_groups(each, _DISTINCT) for each in (params, tokens))
     for groups, noun in ((sizes, "size"), (lengths, "length")):
-        if (count := groups.max() + 1) < _FEWEST_LEVELS:
+        if (count := int(groups.max()) + 1) < _FEWEST_LEVELS:
             return f"they have {count} {noun}{'s' * (count > 1)}, and {_FEWEST_LEVELS} are needed"
     if (count := labels(sizes, lengths).max() + 1) < _FEWEST_RUNS:
         return f"there are {count} distinct runs, and a law needs at least {_FEWEST_RUNS}"

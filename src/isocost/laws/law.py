@@ -76,7 +76,7 @@ class Law:
 
     def predict(self, points: Points) -> list[Estimate]:
         """The loss of each point, with the 90% range for a new run."""
-        flat = Points(**{k: v.ravel() for k, v in points.take(...).arrays().items()})
+        flat = points.flat()
         losses = self.loss(flat)
         ends = []
         for first in range(0, len(losses), _POINTS_AT_ONCE):

@@ -37,6 +37,10 @@ class Points:
     def shape(self) -> tuple[int, ...]:
         return np.broadcast_shapes(*(each.shape for each in self.arrays().values()))
 
+    def flat(self) -> "Points":
+        """Every quantity as one array with an entry for each point."""
+        return Points(**{name: each.ravel() for name, each in self.take(...).arrays().items()})
+
     def take(self, index: Any) -> "Points":
         """NumPy indexing, applied to every quantity."""
         shape, arrays = self.shape, self.arrays().items()

@@ -4,12 +4,19 @@ import numpy as np
 import pandas as pd
 
 from isocost.errors import InputError, unknown_name
-from isocost.laws.points import COUNTINGS, Counting, count_params
+from isocost.laws.law import Law
+from isocost.laws.points import COUNTINGS, Counting, Points, count_params
 from isocost.laws.sample import Sample
 from isocost.laws.scope import Family, UsualShape, span
+from isocost.runs.derived import derive, refuse_impossible
+from isocost.runs.options import TableSource
 from isocost.runs.run_table import row_shape
-from isocost.runs.vocabulary import SHAPE_COLUMNS
+from isocost.runs.tables import read_table
+from isocost.runs.vocabulary import RUN_COLUMNS, SHAPE_COLUMNS
 from isocost.shapes.arrays import FloatArray
+
+_ASKED = {"params", "tokens", "flops", "budget", "params_non_embedding", "unique_tokens"}
+_ASKED |= {each.name for each in SHAPE_COLUMNS}
 
 
 def column(rows: pd.DataFrame, name: str) -> FloatArray:
@@ -59,6 +66,28 @@ def quantities_of(rows: pd.DataFrame, counting: Counting) -> dict[str, FloatArra
 
 def sample_of(rows: pd.DataFrame, counting: Counting) -> Sample:
     return Sample(quantities_of(rows, counting), rows["loss"].to_numpy(float))
+
+
+def read_points(source: TableSource, law: Law) -> Points:
+    """The runs that a table asks about, one for each row."""
+    table = read_table(source, [each for each in RUN_COLUMNS if each.name in _ASKED])
+    rows = table.frame
+    if not len(rows):
+        raise InputError(f"{table.name} has no rows. Add the runs to forecast.")
+    arrays = {name: rows[name].to_numpy(copy=True) for name in ("row", *table.headers)}
+    arrays |= {"id": np.arange(len(rows)), "source": np.zeros(len(rows), int)}
+    arrays["loss"] = np.full(len(rows), np.nan)
+    with np.errstate(all="ignore"):
+        derive(arrays)
+        refuse_impossible(arrays, [table.name])
+    rows = pd.DataFrame(arrays)
+    for name in ("params", "tokens")[law.counting != "total" :]:
+        if (lacking := np.isnan(column(rows, name))).any():
+            raise InputError(
+                f"Row {rows['row'][lacking].iloc[0]} of {table.name} does not give {name}. "
+                "Give every row params and tokens above zero."
+            )
+    return Points(**quantities_of(rows, law.counting))
 
 
 def family_of(rows: pd.DataFrame, sample: Sample) -> Family | None:
