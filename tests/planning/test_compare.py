@@ -101,12 +101,14 @@ def test_a_single_seed_says_what_noise_it_assumed():
     assert compare(curves(offsets=[0]), seed_noise=0.05).cheapest is None
 
 
-def test_a_shape_that_never_arrives_loses_only_if_it_has_already_cost_more():
+def test_a_shape_that_never_arrives_loses_only_if_it_could_not_be_cheaper():
     slow = curves(wide_needs=2.2)
     result = compare(slow)
     assert result.to_dict()["shapes"][1]["tokens"]["value"] is None
     assert result.to_dict()["shapes"][1]["cost"]["high"] == "inf"
-    assert result.cheapest == "deep"
+    assert 8e9 < result.shapes[1].tokens.low < 2.2 * tokens_for(2.65)
+    assert (result.cheapest, result.readable) == ("deep", True)
+    assert compare(curves(wide_needs=50), speeds(wide=2e6)).cheapest == "deep"
     undecided = compare(slow, speeds(wide=2e6))
     assert undecided.cheapest is None
     assert "No winner" in str(undecided)
@@ -145,6 +147,8 @@ def test_final_losses_that_disagree_are_flagged():
     table = curves()
     table["loss"] -= 0.1 * (table["shape"] == "deep") * (table.tokens > 7.5e9)
     assert "Final losses alone favour deep" in compare(table).warnings[0]
+    unreadable = compare(table, target_loss=2.555)
+    assert (unreadable.cheapest, unreadable.contenders) == (None, ("wide", "deep"))
 
 
 @pytest.mark.parametrize("gpu", ["cpu", "brand-new-chip"])

@@ -1,11 +1,13 @@
 """The price of a comparison, and sentences on what it assumed and where it is in doubt."""
 
+import math
+
 from isocost.errors import InputError
 from isocost.planning.compare.result import Comparison
 from isocost.planning.compare.speeds import Speeds
 from isocost.units import format_dollars, format_loss
 
-PREDICTED_LEAD = 1.1
+PREDICTED_LEAD = 1.15
 """Predicted speeds can misjudge one shape against another by about this factor."""
 
 
@@ -45,6 +47,11 @@ def assumptions(result: Comparison, loss_noise: float, *, chose_target: bool) ->
         )
     elif alone:
         notes.append(f"The seed noise of {', '.join(alone)} is taken from the other shapes.")
+    if short := [bill.name for bill in result.shapes if bill.cost.high == math.inf]:
+        notes.append(
+            f"Some seeds of {', '.join(short)} end above the target. The table gives the least "
+            "that they would need, even at twice their mid-run pace."
+        )
     if any(bill.curves.context not in (None, bill.context) for bill in result.shapes):
         notes.append("The speeds are for another context. The curves are taken as unchanged.")
     if any(bill.flops_per_token is None for bill in result.shapes):

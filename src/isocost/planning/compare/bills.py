@@ -43,20 +43,21 @@ def compare_shapes(
     speed_noise = speeds.noise()
     hours, cost = (tokens.times(each, speed_noise) for each in (hours_a_token, dollars_a_token))
 
-    unreadable_below = float(loss_all_reach(shapes, READABLE_SHARE))
-    asked, *over_range = _standings(cost, targets, shapes, speeds, unreadable_below)
-    by_finals = None
-    if finals := race_by_final_loss(shapes, loss_noise):
-        best_final = np.array([min(each.final_loss for each in shapes)])
+    leader, by_finals = int(cost.leaders()[0]), None
+    if finals := race_by_final_loss(final := shapes[leader].final_loss, shapes, loss_noise):
         finals = finals.times(dollars_a_token, speed_noise)
-        (by_finals,) = _standings(finals, best_final, shapes, speeds, unreadable_below=0)
+        (by_finals,) = _standings(finals, np.array([final]), shapes, speeds)
+    limits = _readable_limits(cost, shapes)
+    asked, *over_range = (
+        each if each.loss >= limit else _unreadable(each, by_finals)
+        for each, limit in zip(_standings(cost, targets, shapes, speeds), limits, strict=True)
+    )
 
     sums = zip(tokens.estimates(0), speeds.widened(hours.estimates(0)), asked.costs, strict=True)
     bills = [
         _bill(shape, speed, speeds.peak_flops, target, *each)
         for shape, speed, each in zip(shapes, speeds.shapes, sums, strict=True)
     ]
-    leader = int(cost.leaders()[0])
     for index, bill in enumerate(bills):
         if index != leader and cost.measured[[index, leader], 0].all():
             gap = _gap(bill, bills[leader], cost.ratio_to_leader(index, 0))
@@ -70,17 +71,32 @@ def compare_shapes(
         cheapest=asked.cheapest,
         contenders=asked.contenders,
         readable=asked.readable,
-        unreadable_below=unreadable_below,
+        unreadable_below=float(limits[0]),
         by_final_loss=by_finals,
         targets=tuple(over_range),
     )
 
 
 def _range_of_targets(shapes: Sequence[ShapeCurves]) -> FloatArray:
-    """Falling losses, evenly spaced in tokens, down to the lowest that any shape reaches."""
-    common = loss_all_reach(shapes, _SHARES_OF_RANGE)
-    lowest = min(loss_all_reach([each], 1) for each in shapes)
-    return np.unique(np.append(common, np.linspace(common[-1], lowest, 6)))[::-1]
+    """Falling losses, evenly spaced in the tokens of the shape that ends lowest."""
+    lowest = min(shapes, key=lambda each: each.final_loss)
+    return np.unique(loss_all_reach([lowest], _SHARES_OF_RANGE))[::-1]
+
+
+def _readable_limits(cost: Race, shapes: Sequence[ShapeCurves]) -> FloatArray:
+    """The lowest readable loss at each target. A shape beaten before it arrives has no say."""
+    own = np.array([loss_all_reach([each], [READABLE_SHARE]) for each in shapes])
+    return np.where(np.isfinite(cost.most) | cost.contenders(), own, 0).max(axis=0)
+
+
+def _unreadable(standing: Standing, by_finals: Standing | None) -> Standing:
+    """Such a race keeps its winner only if the final losses name the same."""
+    names = tuple(dict.fromkeys(standing.contenders + (by_finals.contenders if by_finals else ())))
+    return replace(standing, readable=False, contenders=names, cheapest=_sole(names))
+
+
+def _sole(names: Sequence[str]) -> str | None:
+    return names[0] if len(names) == 1 else None
 
 
 def _out_of_range(shapes: Sequence[ShapeCurves], target: float) -> NoAnswerError:
@@ -96,11 +112,7 @@ def _out_of_range(shapes: Sequence[ShapeCurves], target: float) -> NoAnswerError
 
 
 def _standings(
-    cost: Race,
-    targets: FloatArray,
-    shapes: Sequence[ShapeCurves],
-    speeds: Speeds,
-    unreadable_below: float,
+    cost: Race, targets: FloatArray, shapes: Sequence[ShapeCurves], speeds: Speeds
 ) -> list[Standing]:
     standings = []
     for column, (loss, contends) in enumerate(
@@ -109,8 +121,7 @@ def _standings(
         order = np.argsort(cost.most[:, column], kind="stable")
         names = tuple(shapes[index].name for index in order if contends[index])
         costs = tuple(speeds.widened(cost.estimates(column)))
-        cheapest = names[0] if len(names) == 1 else None
-        standings.append(Standing(loss, loss >= unreadable_below, cheapest, names, costs))
+        standings.append(Standing(loss, True, _sole(names), names, costs))
     return standings
 
 

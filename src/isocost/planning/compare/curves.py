@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -95,6 +96,10 @@ class ShapeCurves:
         tokens = np.linspace(first, last, 33)
         centred = np.log(tokens) - np.log(tokens).mean(axis=0)
         return (centred * np.log(self.loss_at(tokens))).sum(axis=0) / (centred**2).sum(axis=0)
+
+    @cached_property
+    def mid_run_slope(self) -> float:
+        return float(self.slope(0.25 * self.end, 0.75 * self.end))
 
     def local_slope(self, tokens: FloatArray) -> FloatArray:
         """The slope around each token count, short of the unreadable end."""

@@ -1,6 +1,7 @@
 """Each shape's speed from a table of timings."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -35,11 +36,11 @@ def measured_speeds(
 ) -> Speeds:
     """`chosen` selects rows by `CHOICES`, and fills in those that the rows leave blank."""
     table = read_speeds(source)
-    catalogue = load_catalogue(gpu_file)
+    listed_gpu = cache(partial(match_gpu, gpus=load_catalogue(gpu_file)))
 
     def respelt(row: Mapping[str, Any]) -> Row:
         words = {k: v.lower() for k, v in row.items() if k in CHOICES and isinstance(v, str)}
-        if gpu := match_gpu(words.get("gpu", ""), catalogue):
+        if gpu := listed_gpu(words.get("gpu", "")):
             words["gpu"] = gpu.name
         return {**row, **words}
 
@@ -61,7 +62,7 @@ def measured_speeds(
     return Speeds(
         shapes=tuple(map(_speed, shapes, timings)),
         gpu_name=gpu_name,
-        gpu=match_gpu(gpu_name or "", catalogue),
+        gpu=listed_gpu(gpu_name or ""),
         notes=tuple(notes),
         warnings=tuple(
             f"The timings of {shape.name} differ in {', '.join(varied)}, and were averaged as "

@@ -20,6 +20,7 @@ def predicted_speeds(
         [],
         [f"Speeds are predicted for {gpus} × {setup.describe()}. {setup.evidence()}"],
     )
+    warnings = list(setup.warnings())
     for each in shapes:
         if each.shape is None:
             raise InputError(
@@ -30,6 +31,11 @@ def predicted_speeds(
         batch = gpus * math.ceil(each.batch_tokens / length / gpus) if each.batch_tokens else None
         speed = predict_speed(each.shape, length, gpus, batch, setup)
         speeds.append(ShapeSpeed((speed.tokens_per_s.value,), gpus, length, speed.tokens_per_s))
+        if each.batch_tokens and speed.global_batch * length > 2 * each.batch_tokens:
+            warnings.append(
+                f"One sequence a GPU is over twice the batch that {each.name} trained with, so it "
+                "would need more tokens than its curves show."
+            )
         model = each.name if each.sizes_stated else f"{each.name}, taken as {each.shape.describe()}"
         notes.append(
             f"{model}: {speed.global_batch:,} sequences of {length:,} a step; "
@@ -40,5 +46,5 @@ def predicted_speeds(
         gpu_name=setup.gpu.name,
         gpu=setup.gpu,
         notes=tuple(notes),
-        warnings=setup.warnings(),
+        warnings=tuple(warnings),
     )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isocost.estimate import Estimate
-from isocost.planning.compare.curves import ShapeCurves
+from isocost.planning.compare.curves import Curve, ShapeCurves
 from isocost.planning.compare.noise import Noise, noise_of_means
 from isocost.shapes.arrays import FloatArray
 
@@ -18,6 +18,9 @@ ASSUMED_LOSS_NOISE = 0.0015
 _WINNING_QUANTILE = 0.975
 _FLATTEST_SLOPE = 1e-3
 _ROUNDING = 1e-9
+# Curves flatten, so twice the mid-run slope bounds what more tokens could do.
+_GENEROUS_PACE = 2
+_FURTHEST_BOUND = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Race:
     def estimates(self, target: int) -> list[Estimate]:
         """One for each shape. Where the curves give only bounds, the value is NaN."""
         least, most = self.least[:, target], self.most[:, target]
-        reach = np.exp(self.noise[:, target].margin())
+        reach = np.exp(self.noise[:, target].margin() * (least == most))
         ends = (np.where(least == most, least, np.nan), least / reach, most * reach)
         return list(map(Estimate, *(each.tolist() for each in ends)))
 
@@ -64,25 +67,34 @@ class Race:
 
 def race_to(targets: FloatArray, shapes: Sequence[ShapeCurves], loss_noise: float) -> Race:
     """`loss_noise` stands in for the spread over seeds where no shape has two that cross."""
-    bounds = [np.array([seed.crossings(targets) for seed in each.seeds]) for each in shapes]
+    bounds = [np.array([_bounds(seed, each, targets) for seed in each.seeds]) for each in shapes]
     least, most = np.array([each.mean(axis=0) for each in bounds]).swapaxes(0, 1)
     crossed = [np.where(each[:, 0] == each[:, 1], each[:, 0], np.nan) for each in bounds]
     slopes = [shape.local_slope(tokens) for shape, tokens in zip(shapes, least, strict=True)]
     return Race(least, most, noise_of_means(crossed, _in_tokens(loss_noise, np.array(slopes))))
 
 
-def race_by_final_loss(shapes: Sequence[ShapeCurves], loss_noise: float) -> Race | None:
-    """Tokens to the best final loss, from each run's end and its shape's mid-run slope.
+def _bounds(seed: Curve, shape: ShapeCurves, targets: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """A run that ends above a target is granted a generous pace from there on."""
+    least, most = seed.crossings(targets)
+    pace = _GENEROUS_PACE * max(-shape.mid_run_slope, _FLATTEST_SLOPE)
+    further = np.log(seed.loss.min() / targets) / pace
+    return least * np.exp(further.clip(0, np.log(_FURTHEST_BOUND))), most
+
+
+def race_by_final_loss(
+    loss: float, shapes: Sequence[ShapeCurves], loss_noise: float
+) -> Race | None:
+    """Tokens to a final loss, from each run's end and its shape's mid-run slope.
 
     No crossing enters this, so it checks them. None where a shape's loss hardly falls.
     """
-    slopes = np.array([[each.slope(0.25 * each.end, 0.75 * each.end)] for each in shapes])
+    slopes = np.array([[each.mid_run_slope] for each in shapes])
     if (slopes > -_FLATTEST_SLOPE).any():
         return None
-    best = min(each.final_loss for each in shapes)
     with np.errstate(over="ignore"):
         tokens = [
-            np.array([seed.end * (best / seed.loss[-1]) ** (1 / slope) for seed in each.seeds])
+            np.array([seed.end * (loss / seed.loss[-1]) ** (1 / slope) for seed in each.seeds])
             for each, slope in zip(shapes, slopes, strict=True)
         ]
     mean = np.array([each.mean(axis=0) for each in tokens])

@@ -10,7 +10,8 @@ from isocost.planning.compare.records import ENVELOPE_MFU, Bill, Gap, Standing
 from isocost.results import Notes, Result, Summary, Table
 from isocost.units import format_count, format_dollars, format_hours, format_loss
 
-_ROWS_OF_RANGE = 8
+_ROWS_OF_RANGE = 9
+_MOST_SIDE_BY_SIDE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,8 @@ def _headline(result: Comparison) -> str:
             f"No winner can be named for {goal}: {leader.name} costs {cost}, but the curves of "
             f"{_listed(unknown)} do not show when it is reached."
         )
+    elif rivals and not result.readable:
+        verdict = f"No winner can be named for {goal}, though {leader.name} leads at {cost}."
     elif rivals:
         verdict = (
             f"{_listed(result.contenders)} tie for {goal}: {leader.name} costs {cost}, and the "
@@ -152,16 +155,22 @@ def _envelope_table(bills: Sequence[Bill]) -> Table:
     return Table(title, ["shape", "tokens/s", "which is", "cost"], rows)
 
 
+def _cheapest_few(bills: Sequence[Bill]) -> list[int]:
+    by_cost = sorted(range(len(bills)), key=lambda index: bills[index].cost.high or math.inf)
+    return sorted(by_cost[:_MOST_SIDE_BY_SIDE])
+
+
 def _range_table(result: Comparison) -> Table:
+    bills, shown = result.shapes, _cheapest_few(result.shapes)
     rows = [
         [
             f"{standing.loss:.3f}",
-            *(_bounded(cost, format_dollars, interval=False) for cost in standing.costs),
+            *(_bounded(standing.costs[index], format_dollars, interval=False) for index in shown),
             " or ".join(standing.contenders) if standing.readable else "unreadable",
         ]
         for standing in result.targets[:: math.ceil(len(result.targets) / _ROWS_OF_RANGE)]
     ]
-    names = [bill.name for bill in result.shapes]
+    names = [bills[index].name for index in shown]
     return Table("Cost at other targets", ["loss", *names, "cheapest"], rows)
 
 
@@ -173,8 +182,8 @@ def _checks(result: Comparison) -> list[str]:
     if (finals := result.by_final_loss) is None:
         return [*checks, "Some curve hardly falls, so final losses give no second estimate."]
     costs = ", ".join(
-        f"{bill.name} {format_dollars(cost.value)}"
-        for bill, cost in zip(result.shapes, finals.costs, strict=True)
+        f"{result.shapes[index].name} {format_dollars(finals.costs[index].value)}"
+        for index in _cheapest_few(result.shapes)
     )
     if finals.cheapest and finals.cheapest == result.cheapest:
         verdict = "the same winner"
