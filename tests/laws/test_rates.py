@@ -129,6 +129,28 @@ def test_a_bare_sweep_warns_at_the_edge(cli, tmp_path):
     assert "at the edge" in cli("rates", path).out
 
 
+def test_a_sweep_of_batches_at_one_rate():
+    result = isocost.rates(
+        grid([2e8], [4e9])
+        .query("lr == 1e-4")
+        .assign(loss=lambda it: 3 + np.log(it.batch_tokens / 3e5) ** 2)
+    )
+    assert result.sweeps[0].batch_tokens == pytest.approx(3e5)
+    assert "only one tried" in result.warnings[0]
+
+
+def test_a_cell_in_which_every_rate_diverged_is_passed_over():
+    table = grid(batches=[2**18])
+    table.loc[table.tokens == 1e9, "loss"] = np.nan
+    assert len(isocost.rates(table).sweeps) == 6
+
+
+def test_a_sweep_that_contradicts_the_published_law_is_flagged():
+    losses = np.log(RATES / (8 * STEP_LAW.learning_rate(4e8, 8e9))) ** 2 + 3
+    table = pd.DataFrame({"params": 4e8, "tokens": 8e9, "lr": RATES, "loss": losses})
+    assert "8 times the rate" in isocost.rates(table, params="1B", tokens="20B").warnings[0]
+
+
 def test_refusals(cli, tmp_path):
     (path := tmp_path / "runs.csv").write_text("params,lr,loss\n1e8,1e-3,3.3\n2e8,2e-3,3.2\n")
     assert cli("rates", path).refused("no sweep")

@@ -10,11 +10,11 @@ from isocost.laws.law import Law
 from isocost.laws.load import LawSource, load_law
 from isocost.laws.rates.grid import fit_grid
 from isocost.laws.rates.law import PUBLISHED_RATE_LAWS, STEP_LAW
-from isocost.laws.rates.result import Rates, advise, edge_warnings, law_notes
+from isocost.laws.rates.result import Rates, advise, edge_warnings, law_notes, mismatch
 from isocost.laws.tasks.forecast import Metric
 from isocost.laws.tasks.question import Question, fit_tasks, forecast_tasks
 from isocost.laws.tasks.result import Tasks
-from isocost.laws.tasks.scores import read_scores
+from isocost.laws.tasks.scores import only_tasks, read_scores
 from isocost.runs.options import ColumnOptions, RunSources
 from isocost.units import Quantity, parse_count, parse_optional, parse_quantity
 
@@ -62,7 +62,7 @@ def rates(
         if not cells:
             raise NoAnswerError(
                 "These runs hold no sweep: no model was trained to the end at two learning rates "
-                "with the same tokens and batch. Run three rates or more, a factor of 2 apart."
+                "or batches with the same tokens. Run three rates or more, a factor of 2 apart."
             )
     fit = None if law else fit_grid(cells)
     chosen = fit.law if fit else PUBLISHED_RATE_LAWS[law] if law else STEP_LAW
@@ -72,7 +72,7 @@ def rates(
         fitted=fit is not None,
         advice=advise(chosen, fit, *planned, batch) if planned else None,
         notes=(*law_notes(fit, tried_to_fit=bool(cells) and not law), *notes),
-        warnings=(*warnings, *edge_warnings(cells)),
+        warnings=(*warnings, *edge_warnings(cells), *([] if fit else mismatch(chosen, cells))),
     )
 
 
@@ -85,6 +85,8 @@ def tasks(
     flops: Quantity | None = None,
     loss: Quantity | None = None,
     target_accuracy: Quantity | None = None,
+    gpu: str | None = None,
+    price: Quantity | None = None,
     task: Sequence[str] = (),
     chance: Quantity | None = None,
     answer_tokens: int = 1,
@@ -101,6 +103,8 @@ def tasks(
         flops: Compute of the planned run, spent on the best size.
         loss: Loss of the planned run, where that is known.
         target_accuracy: Find the compute for this accuracy, as in 0.8 or 80%.
+        gpu: Also plan that compute on this GPU, to give its cost.
+        price: Dollars a GPU-hour. Default: the catalogue's.
         task: Only these tasks.
         chance: The accuracy of guessing, in place of the table's.
         answer_tokens: The metric is all or nothing over k tokens, so that accuracy is p^k.
@@ -117,16 +121,45 @@ def tasks(
         target_accuracy=_share(target_accuracy, "--target-accuracy"),
         metric=Metric(parse_count(answer_tokens, "--answer-tokens"), per_token),
     )
+    if (gpu or price) and not (gpu and target_accuracy):
+        raise InputError("A cost needs both --target-accuracy and --gpu. Give both.")
     table = load_runs(runs, need=("params", "tokens", "loss", "accuracy"), **options)
-    wanted = [task] if isinstance(task, str) else task
-    scores = read_scores(table, wanted, _share(chance, "--chance"))
+    table = only_tasks(table, [task] if isinstance(task, str) else task)
+    scores = read_scores(table, _share(chance, "--chance"))
     fitted = fit_tasks(scores, question.metric)
     loss_law = fit_law(table) if law is None else load_law(law)
     if not isinstance(loss_law, Law):
         raise InputError(f"{law} gives no loss. Name a saved law, or drop --law to fit one.")
     answer = forecast_tasks(fitted, loss_law, question)
+    if gpu:
+        answer = _priced(answer, loss_law, gpu, price)
     warnings = dict.fromkeys((*table.warnings, *loss_law.warnings, *answer.warnings))
     return replace(answer, notes=(*answer.notes, *table.notes), warnings=tuple(warnings))
+
+
+def _priced(answer: Tasks, law: Law, gpu: str, price: Quantity | None) -> Tasks:
+    """Each budget with the cost of the plan for its loss, as uncertain as its FLOPs."""
+    from isocost.api.planning import plan
+    from isocost.hardware.catalogue import find_gpu
+    from isocost.planning.plan.result import PricedPlan
+
+    dollars = find_gpu(gpu).hourly_price(parse_optional(price, "--price"))
+    priced, warnings = [], list(answer.warnings)
+    for task in answer.tasks:
+        if (budget := task.budget) and budget.params:
+            try:
+                found = plan(law=law, target_loss=budget.loss.value, gpu=gpu, price=dollars)
+            except NoAnswerError as error:
+                warnings.append(f"No cost for {task.name}: {error}")
+            else:
+                assert isinstance(found, PricedPlan)
+                cost = budget.flops.scaled(found.cost.value / budget.flops.value)
+                task = replace(task, budget=replace(budget, cost=cost))
+        priced.append(task)
+    note = f"Costs are those of `isocost plan` on {gpu} at ${dollars:g} a GPU-hour."
+    return replace(
+        answer, tasks=tuple(priced), notes=(*answer.notes, note), warnings=tuple(warnings)
+    )
 
 
 def _share(given: Quantity | None, name: str) -> float | None:

@@ -1,10 +1,12 @@
 """From a table of runs to the best rate and batch of each model and length that was swept."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
+from isocost.errors import NoAnswerError
 from isocost.laws.rates.sweep import Edge, Sweep, best_of_sweep, nominal_values
 from isocost.results import EVIDENCE
 from isocost.runs.run_table import row_shape
@@ -38,16 +40,18 @@ class Cell:
 
 
 def swept_cells(finals: pd.DataFrame) -> list[Cell]:
-    """The cells, in table order, in which a batch was run at two rates or more."""
+    """The cells, in table order, that were run at two rates or batches or more."""
     if "lr" not in finals:
         return []
     runs = finals[finals["lr"] > 0]
     runs = runs.assign(loss=runs["loss"].where(runs["loss"] > 0))
     runs = runs.assign(**{name: np.nan for name in ("tokens", "batch_tokens") if name not in runs})
+    runs["batch_tokens"] = runs["batch_tokens"].where(runs["batch_tokens"] > 0)
     known = runs["tokens"] > 0
     runs.loc[known, "tokens"] = nominal_values(runs.loc[known, "tokens"], _SAME_TOKENS)
     keys = [name for name in (*_MODEL_COLUMNS, "unique_tokens", "tokens") if name in runs]
-    runs = runs[runs.groupby(keys, dropna=False)["lr"].transform("nunique") > 1]
+    settings = runs.groupby(keys, dropna=False)[["lr", "batch_tokens"]].transform("nunique")
+    runs = runs[settings.max(axis=1) > 1]
     cells = (_cell(rows) for _, rows in runs.groupby(keys, dropna=False, sort=False))
     return [cell for cell in cells if cell is not None]
 
@@ -58,11 +62,12 @@ def _cell(runs: pd.DataFrame) -> Cell | None:
     sweeps = {}
     for index, batch in enumerate(batches.tolist()):
         rows = batch_of_run == index
-        if np.isfinite(losses[rows]).any() and len(set(nominal_values(rates[rows]))) > 1:
+        with suppress(NoAnswerError):
             sweeps[batch] = best_of_sweep(rates[rows], losses[rows])
-    if len(sweeps) > 1:
-        sweeps = {batch: sweep for batch, sweep in sweeps.items() if batch > 0}
-    if not sweeps:
+    # A batch run at one rate cannot compete with those whose rate was tuned.
+    sweeps = {batch: it for batch, it in sweeps.items() if it.edge != "only"} or sweeps
+    sweeps = {batch: it for batch, it in sweeps.items() if batch > 0} or sweeps
+    if sum(len(sweep.tried) for sweep in sweeps.values()) < 2:
         return None
 
     batch, leader = min(sweeps.items(), key=lambda entry: entry[1].loss)

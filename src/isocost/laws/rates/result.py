@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from isocost.estimate import Estimate
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from isocost.laws.rates.cells import Cell
 
 _MOST_NAMED = 4
+_TOLERABLE_RATIO = 2
+_BEYOND = {"lowest": "downwards", "highest": "upwards", "only": "both ways"}
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,30 @@ def advise(
 
 def edge_warnings(cells: Sequence["Cell"]) -> list[str]:
     return [
-        f"The best {setting} of {_label(cell)} is the {edge} tried, {shown}. Extend the grid "
-        f"{'down' if edge == 'lowest' else 'up'}wards: the true best may lie beyond it."
+        f"The best {setting} of {_label(cell)} is the {edge} one tried, {shown}. Extend the grid "
+        f"{_BEYOND[edge]}: the true best may lie beyond it."
         for cell in cells
         for setting, edge, shown in (
             ("rate", cell.edge, format_scientific(cell.lr)),
             ("batch", cell.batch_edge, format_count(cell.batch_tokens)),
         )
         if edge
+    ]
+
+
+def mismatch(law: RateLaw, cells: Sequence["Cell"]) -> list[str]:
+    """A warning where the user's own sweeps contradict a published law."""
+    ratios = [
+        cell.lr / law.learning_rate(cell.params, cell.tokens, batch if batch > 0 else None)
+        for cell in cells
+        if cell.edge is None and cell.params > 0 and cell.tokens > 0
+        for batch in [cell.batch_tokens]
+    ]
+    if not ratios or 1 / _TOLERABLE_RATIO < (ratio := geometric_mean(ratios)) < _TOLERABLE_RATIO:
+        return []
+    return [
+        f"Your sweeps find {ratio:.2g} times the rate that {law.name} gives for them. Scale its "
+        "rates by that, or sweep more sizes to get a law of your own."
     ]
 
 

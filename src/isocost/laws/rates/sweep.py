@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from isocost.errors import NoAnswerError
 
-Edge = Literal["lowest", "highest"]
+Edge = Literal["lowest", "highest", "only"]
 
 # Logs print one setting to different numbers of digits: 3.45e-4 and 3.453e-4.
 _SAME_SETTING = 0.005
@@ -46,11 +46,12 @@ def best_of_sweep(values: ArrayLike, losses: ArrayLike) -> Sweep:
     loss = np.asarray(losses, dtype=float)
     mean = np.bincount(point, np.where(np.isfinite(loss), loss, np.inf)) / np.bincount(point)
     if not np.isfinite(mean).any():
-        raise NoAnswerError("Every run of the sweep diverged. Sweep lower learning rates.")
+        raise NoAnswerError("A run diverged at every learning rate. Sweep lower rates.")
 
     lowest = int(np.argmin(mean))
     best = float(tried[lowest])
-    edge: Edge | None = "lowest" if lowest == 0 else "highest" if lowest == len(mean) - 1 else None
+    ends: dict[int, Edge] = {0: "lowest", len(mean) - 1: "highest" if len(mean) > 1 else "only"}
+    edge = ends.get(lowest)
     bracket = slice(lowest - 1, lowest + 2)
     if edge is None and np.isfinite(mean[bracket]).all():
         curvature, slope, _ = np.polyfit(np.log(tried[bracket] / best), mean[bracket], 2)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from isocost.estimate import QUANTILES, Estimate
+from isocost.estimate import Estimate
 from isocost.laws.allocation import best_sizes, estimate_from, on_budget
 from isocost.laws.law import Law
 from isocost.laws.points import Points
@@ -42,9 +42,9 @@ class Frontier:
         return loss_and_draws(self.law, self.runs(self.flops))
 
     def flops_for(self, loss: float, curve: FloatArray) -> float:
-        """Where one curve of `losses` falls to `loss`; infinite if it never does."""
+        """Where one curve of `losses` falls to `loss`: zero below the span, infinite above it."""
         falling = np.minimum.accumulate(curve)
-        return float(np.exp(np.interp(-loss, -falling, np.log(self.flops), right=np.inf)))
+        return float(np.exp(np.interp(-loss, -falling, np.log(self.flops), -np.inf, np.inf)))
 
 
 def loss_and_draws(law: Law, points: Points) -> tuple[FloatArray, FloatArray]:
@@ -148,15 +148,9 @@ def _budget(curve: AccuracyCurve, frontier: Frontier, score: float) -> Budget:
     usual, plausible = frontier.losses
     flops = frontier.flops_for(loss, usual)
     flops_draws = list(map(frontier.flops_for, loss_draws, resampled(plausible)))
-    run = frontier.runs(flops).arrays() if np.isfinite(flops) else {}
+    run = frontier.runs(flops).arrays() if 0 < flops < np.inf else {}
     return Budget(
-        loss=_unbounded_estimate(loss, loss_draws),
-        flops=_unbounded_estimate(flops, np.array(flops_draws)),
+        loss=estimate_from(loss, loss_draws),
+        flops=estimate_from(flops, np.array(flops_draws)),
         **{name: float(size) for name, size in run.items()},
     )
-
-
-def _unbounded_estimate(value: float, draws: FloatArray) -> Estimate:
-    """Quantiles that interpolate would turn infinite draws into NaN."""
-    low, high = np.quantile(draws, QUANTILES, method="nearest").tolist()
-    return Estimate(value, min(low, value), max(high, value))

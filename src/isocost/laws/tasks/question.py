@@ -1,6 +1,6 @@
 """What a user asks of all the tasks, and the whole answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +22,10 @@ from isocost.laws.tasks.result import WHY_NO_FORECAST, TaskForecast, Tasks
 from isocost.laws.tasks.scores import Scores
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import textbook_flops
+from isocost.units import format_count
 
 _DEFAULT_COMPUTE_STEP = 10
+_FAR = 1000
 # A law that misses the runs' own losses by more than this describes some other loss.
 _WORST_LAW_MISS = 0.03
 
@@ -51,6 +53,8 @@ class Question:
 
 def fit_tasks(all_scores: Sequence[Scores], metric: Metric) -> list[FittedTask]:
     """Refuses unless at least one task supports a forecast."""
+    if not all_scores:
+        raise NoAnswerError("No run has finished with a loss. Add runs that have.")
     tasks = [fit_task(scores, metric) for scores in all_scores]
     if any(task.curve for task in tasks):
         return tasks
@@ -70,10 +74,14 @@ def forecast_tasks(fitted: Sequence[FittedTask], law: Law, question: Question) -
     params, tokens, losses = np.hstack([(each.params, each.tokens, each.loss) for each in scored])
     _require_same_loss(law, Points(params, tokens), losses)
     frontier = Frontier(law, float(np.median(tokens / params)))
-    further = _DEFAULT_COMPUTE_STEP * textbook_flops(params, tokens).max()
+    largest = textbook_flops(params, tokens).max()
+    further = _DEFAULT_COMPUTE_STEP * largest
     run = Points(*question.run) if question.run else frontier.runs(question.flops or further)
     planned, sizes = loss_and_draws(law, run), {k: float(v) for k, v in run.arrays().items()}
-    loss, notes = law.predict(run)[0], [f"The loss law: {law.fitted_range.extrapolation(run)}"]
+    loss, notes = (
+        law.predict(run)[0],
+        law.notes(run),
+    )
     if question.loss:
         planned = np.array([question.loss]), np.array([[question.loss]])
         loss, sizes, notes = Estimate(question.loss), {}, []
@@ -96,11 +104,7 @@ def forecast_tasks(fitted: Sequence[FittedTask], law: Law, question: Question) -
         answer_tokens=question.metric.answer_tokens,
         tasks=tasks,
         notes=(*notes, *_notes(tasks, law, question)),
-        warnings=tuple(
-            f"No forecast for {task.name}: {WHY_NO_FORECAST[task.status]}."
-            for task in tasks
-            if not task.accuracy
-        ),
+        warnings=tuple(_warnings(tasks, largest)),
     )
 
 
@@ -111,6 +115,17 @@ def _require_same_loss(law: Law, runs: Points, losses: FloatArray) -> None:
             f"The law {law.name} misses these runs' own losses by {miss:.0%}, so it cannot "
             "forecast their accuracy. Use a law fitted to the same loss, the same for every task."
         )
+
+
+def _warnings(tasks: Sequence[TaskForecast], largest_flops: float) -> Iterator[str]:
+    for task in tasks:
+        if not task.accuracy:
+            yield f"No forecast for {task.name}: {WHY_NO_FORECAST[task.status]}."
+        elif task.budget and _FAR < (times := task.budget.flops.value / largest_flops) < np.inf:
+            yield (
+                f"The budget for {task.name} is {format_count(times, 2)} times the largest run's "
+                "compute. That far out, it is a guess."
+            )
 
 
 def _notes(tasks: Sequence[TaskForecast], law: Law, question: Question) -> list[str]:
@@ -125,8 +140,8 @@ def _notes(tasks: Sequence[TaskForecast], law: Law, question: Question) -> list[
         )
     if any(task.budget for task in tasks):
         notes.append(
-            "FLOPs are 6ND. To price a target, give its loss to `isocost plan RUNS --target-loss "
-            "LOSS --gpu h100`."
+            "FLOPs are 6ND, and --gpu adds dollars. For the whole plan, give a task's loss to "
+            "`isocost plan RUNS --target-loss`."
         )
     if law.size_doubt and not (question.run or question.loss):
         notes.append("The runs cannot tell the best size, so sizes keep their tokens a parameter.")

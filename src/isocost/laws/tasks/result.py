@@ -29,7 +29,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Budget:
-    """What a target accuracy needs. Where it is out of reach, FLOPs are infinite."""
+    """What a target accuracy needs. FLOPs are infinite if out of reach, and zero if any will do."""
 
     loss: Estimate
     flops: Estimate
@@ -95,6 +95,8 @@ class Tasks(Result):
             goal = f"{_percent(self.target_accuracy)} on {name}{hardest}"
             if math.isinf(budget.flops.value):
                 return f"{goal} is out of reach on these runs' trend."
+            if not budget.flops.value:
+                return f"{goal} is met by any run."
             cost = f", or {budget.cost.format(format_dollars)}" if budget.cost else ""
             return f"{goal} needs {budget.flops.format(_flops)} FLOPs{cost}."
         if len(scored) == 1:
@@ -110,7 +112,7 @@ def _percent(fraction: float | None) -> str:
 
 
 def _flops(flops: float) -> str:
-    return format_scientific(flops, 2)
+    return format_scientific(flops, 2) if flops else "0"
 
 
 def _forecast_row(task: TaskForecast) -> list[str]:
@@ -122,7 +124,7 @@ def _forecast_row(task: TaskForecast) -> list[str]:
 
 
 def _budget_row(name: str, budget: Budget) -> list[str]:
-    run = "out of reach"
+    run = "out of reach" if budget.flops.value else "any"
     if budget.params and budget.tokens:
         run = f"{format_count(budget.params)} on {format_count(budget.tokens)} tokens"
     loss = budget.loss.format(lambda loss: f"{loss:.3f}" if loss else "none")

@@ -1,7 +1,7 @@
 """From a table of runs to each task's checked losses and accuracies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,20 +26,27 @@ class Scores:
     accuracy: FloatArray
 
 
-def read_scores(table: "RunTable", wanted: Sequence[str], chance: float | None) -> list[Scores]:
-    """`chance` overrides the table's. A table with no task column holds one task."""
-    finals = table.finals().dropna(subset="loss")
-    finals = table.points.merge(finals[["run", "tokens"]])
-    rows = finals.reindex(columns=["row", "task", "params", "tokens", "loss", "accuracy", "chance"])
-    rows["task"] = rows["task"].astype(object).fillna("the task")
-    by_name = {str(name): part for name, part in rows.groupby("task", sort=False)}
-    by_lower_case = {name.lower(): name for name in by_name}
+def only_tasks(table: "RunTable", wanted: Sequence[str]) -> "RunTable":
+    """The rows of those tasks, named in any letter case; or all rows if none is named."""
+    if not wanted:
+        return table
+    if "task" not in table.points:
+        raise InputError("The table has no `task` column, so it holds one task. Drop --task.")
+    names = table.points["task"].str.lower()
     for name in wanted:
-        if name.lower() not in by_lower_case:
-            raise unknown_name("task", name, by_name)
-    names = dict.fromkeys(by_lower_case[name.lower()] for name in wanted) or by_name
+        if not names.eq(name.lower()).any():
+            raise unknown_name("task", name, table.points["task"].dropna().unique())
+    return replace(table, points=table.points[names.isin([name.lower() for name in wanted])])
+
+
+def read_scores(table: "RunTable", chance: float | None) -> list[Scores]:
+    """`chance` overrides the table's. A table with no task column holds one task."""
+    ends = table.finals().dropna(subset="loss")[["run", "tokens"]]
+    columns = ["row", "task", "params", "tokens", "loss", "accuracy", "chance"]
+    rows = table.points.merge(ends).reindex(columns=columns)
     in_percent = bool((rows["accuracy"] > 1).any())
-    return [_scores(name, by_name[name], chance, in_percent) for name in names]
+    by_task = rows.groupby(rows["task"].astype(object).fillna("the task"), sort=False)
+    return [_scores(str(name), part, chance, in_percent) for name, part in by_task]
 
 
 def _scores(name: str, rows: DataFrame, chance: float | None, table_in_percent: bool) -> Scores:
