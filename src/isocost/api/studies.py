@@ -1,0 +1,142 @@
+"""`study` and `next`."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from isocost.api.command import command
+from isocost.errors import InputError, IsocostError, require_extra
+from isocost.files import FilePath, write_output
+from isocost.hardware.setup import make_setup
+from isocost.planning.next_runs.result import NextRuns
+from isocost.runs.options import ReadOptions, RunSources
+from isocost.studies.options import StudyOptions
+from isocost.studies.result import StudyResult
+from isocost.units import Quantity, parse_count, parse_optional
+
+if TYPE_CHECKING:
+    from isocost.studies.study_file import Study
+
+_LAW, _PROFILE, _REPORT = "law.json", "profile.json", "report.html"
+
+
+def _findings(
+    result: StudyResult, study: "Study", folder: Path, tables: dict[str, Path]
+) -> StudyResult:
+    """With what `fit`, `compare` and `calibrate` make of the tables."""
+    from isocost.api.comparing import compare
+    from isocost.api.fitting import fit
+    from isocost.api.speeds import calibrate
+    from isocost.studies.tables import CURVES, RUNS, SPEEDS
+
+    warnings = list(result.warnings)
+
+    def attempt(name: str, step: Callable[..., Any], table: str, **options: Any) -> Any:
+        try:
+            found = step(tables[table], **options) if table in tables else None
+        except IsocostError as error:
+            warnings.append(f"There is no {name}: {error}")
+            return None
+        warnings.extend(found.warnings if found else ())
+        return found
+
+    found, comparison = {}, study.settings.comparison
+    if comparison is None:
+        found["fit"] = attempt("law", fit, RUNS, output=folder / _LAW)
+    elif SPEEDS in tables:
+        settings = {"target_loss": comparison.target_loss, "price": result.price}
+        found["comparison"] = attempt("verdict", compare, CURVES, speeds=tables[SPEEDS], **settings)
+    gpu_file = study.settings.machine.gpu_file
+    found["calibration"] = attempt(
+        "profile", calibrate, SPEEDS, output=folder / _PROFILE, gpu_file=gpu_file
+    )
+    # A law or a profile from an earlier recipe must not pass for this one's.
+    saved = {_LAW: found.get("fit"), _PROFILE: found["calibration"]}
+    for name in (name for name, made in saved.items() if not made):
+        (folder / name).unlink(missing_ok=True)
+    files = [*tables.values(), *(folder / name for name, made in saved.items() if made)]
+    return replace(result, **found, files=(*files, folder / _REPORT), warnings=tuple(warnings))
+
+
+@command("study")
+def study(
+    file: FilePath,
+    *,
+    out: FilePath | None = None,
+    dry_run: bool = False,
+    **options: Unpack[StudyOptions],
+) -> StudyResult:
+    """Train a ladder or a shape comparison, or go on with one, and fit what it measured.
+
+    Args:
+        file: The study's TOML file.
+        out: Its folder, for the runs, tables, law, profile and report.
+        dry_run: List the runs with their predicted hours and dollars, and train nothing.
+    """
+    from isocost.reports.report import make_report
+    from isocost.studies.checks import check_forecasts
+    from isocost.studies.conduct import conduct_study, price_study
+    from isocost.studies.folder import claimed
+    from isocost.studies.machine import make_machine
+    from isocost.studies.study_file import read_study
+
+    plan = read_study(file, dry_run=dry_run, **options)
+    machine = make_machine(plan, dry_run=dry_run)
+    if dry_run:
+        return price_study(plan, machine, None if out is None else Path(out).expanduser())
+    if out is None:
+        raise InputError("Name the study's folder with --out, or see its price with --dry-run.")
+    require_extra("torch", extra="train", purpose="Training a study")
+    folder = Path(out).expanduser()
+    with claimed(folder):
+        result, agenda, tables = conduct_study(plan, machine, folder)
+        result = _findings(result, plan, folder, tables)
+        if result.fit:
+            profile = result.calibration.profile if result.calibration else None
+            checks = check_forecasts(agenda.tasks, folder, result.fit.law, machine, profile)
+            result = replace(result, checks=tuple(checks))
+        line = shlex.join(["isocost", "study", str(file), "--out", str(out)])
+        make_report(replace(result, command=line)).save(folder / _REPORT)
+    return result
+
+
+@command("next")
+def next_runs(
+    runs: RunSources,
+    *,
+    flops: Quantity | None = None,
+    budget: Quantity | None = None,
+    count: int = 4,
+    gpu: str = "h100",
+    price: Quantity | None = None,
+    output: FilePath | None = None,
+    **options: Unpack[ReadOptions],
+) -> NextRuns:
+    """Choose the further runs that would most narrow the final plan, for their cost.
+
+    Args:
+        runs: Tables or logs of the runs so far, from any trainer.
+        flops: The final run's compute, as 6ND. Default: 100 times the largest run's.
+        budget: Dollars for the further runs. Default: what the runs so far would cost.
+        count: The most runs to choose.
+        gpu: The GPU that the runs are priced on.
+        price: Dollars a GPU-hour. Default: the catalogue's.
+        output: Write the runs here as a table, which a study takes up with `more`.
+    """
+    from isocost.planning.next_runs.choice import choose_runs
+    from isocost.planning.plan.market import Fleet
+    from isocost.runs.load import load_runs
+
+    setup = make_setup(gpu=gpu)
+    chosen = choose_runs(
+        load_runs(runs, **options),
+        Fleet(setup, setup.gpu.hourly_price(parse_optional(price, "--price"))),
+        final_flops=parse_optional(flops, "--flops"),
+        budget=parse_optional(budget, "--budget"),
+        count=parse_count(count, "--count"),
+    )
+    if output is not None:
+        write_output(output, chosen.table_text())
+    return chosen

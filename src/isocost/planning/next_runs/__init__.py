@@ -1,0 +1,1 @@
+"""Which further runs would most narrow a plan."""

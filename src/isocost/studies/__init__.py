@@ -1,0 +1,1 @@
+"""Sets of runs: design, launch, resume, collect."""

@@ -1,0 +1,1 @@
+"""Getting runs onto devices, within a spending cap."""

@@ -1,0 +1,123 @@
+"""A job is some tasks on some devices, for at most its allowance of time.
+
+The launch writes a job's order before it starts anything, and the job alone writes its meter. So
+the spending is whole after a kill of either, and a job that outlives its launch keeps the cap.
+"""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from isocost.files import write_atomically
+from isocost.results import to_json
+from isocost.stored import read_stored, stored_text
+from isocost.studies.tasks import Task
+from isocost.units import SECONDS_PER_HOUR
+
+_VERSION = 1
+_ORDER, _METER = "order.json", "meter.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Margins:
+    """Seconds."""
+
+    launch: float
+    """Charged for each start, for the time before the meter runs."""
+    saving: float
+    """Kept at the end of an allowance, to stop and save in."""
+    beat: float
+    """Between readings of the meter."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    tasks: tuple[Task, ...]
+    gpus: int
+    price: float | None
+    allowance_seconds: float
+    """Over all its starts. Infinite with no budget."""
+    margins: Margins
+    slurm_name: str | None = None
+
+    def dollars(self, seconds: float) -> float:
+        return seconds / SECONDS_PER_HOUR * self.gpus * self.price if self.price else 0.0
+
+
+@dataclass(kw_only=True)
+class Meter:
+    seconds: float = 0.0
+    """While the job runs this is a beat ahead, so that a kill cannot leave time uncounted."""
+    place: str | None = None
+    """Of the task in hand."""
+    step: int = 0
+    stopped: bool = False
+    """Whether it left that task because it was told to or ran out of time."""
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    order: Order
+
+    @property
+    def study_folder(self) -> Path:
+        return self.folder.parents[1]
+
+    @property
+    def lock_file(self) -> Path:
+        """Held by the leading process of a job on this machine."""
+        return self.folder / ".lock"
+
+    @property
+    def error_file(self) -> Path:
+        return self.folder / "error.txt"
+
+    def meter(self) -> Meter:
+        file = self.folder / _METER
+        return read_stored(file, "meter", _VERSION, Meter) if file.exists() else Meter()
+
+    def store_meter(self, meter: Meter) -> None:
+        write_atomically(self.folder / _METER, stored_text("meter", _VERSION, to_json(meter)))
+
+    def is_out_of_time(self, seconds: float) -> bool:
+        return seconds >= self.order.allowance_seconds - self.order.margins.saving
+
+    def failure(self) -> str:
+        """Why it ended early, as far as that is known."""
+        if self.error_file.exists():
+            return self.error_file.read_text()
+        return f"Its process was killed, perhaps for lack of memory. See the logs in {self.folder}."
+
+
+def open_job(folder: Path) -> Job:
+    return Job(folder, read_stored(folder / _ORDER, "order", _VERSION, Order))
+
+
+def earlier_jobs(study_folder: Path) -> list[Job]:
+    return [open_job(file.parent) for file in sorted(study_folder.glob(f"jobs/*/{_ORDER}"))]
+
+
+def create_job(
+    study_folder: Path,
+    tasks: Sequence[Task],
+    *,
+    price: float | None,
+    allowance_seconds: float = math.inf,
+    margins: Margins,
+    on_slurm: bool,
+) -> Job:
+    order = Order(
+        tasks=tuple(tasks),
+        gpus=tasks[0].gpus,
+        price=price,
+        allowance_seconds=allowance_seconds,
+        margins=margins,
+        slurm_name=f"isocost-{secrets.token_hex(6)}" if on_slurm else None,
+    )
+    taken = (int(each.name) for each in study_folder.glob("jobs/*") if each.name.isdigit())
+    folder = study_folder / "jobs" / f"{max(taken, default=0) + 1:05}"
+    write_atomically(folder / _ORDER, stored_text("order", _VERSION, to_json(order)))
+    return Job(folder, order)

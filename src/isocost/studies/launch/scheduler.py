@@ -1,0 +1,210 @@
+"""Starts jobs while there is room and money, until the agenda has nothing left that can run."""
+
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from isocost.studies.agenda import Agenda
+from isocost.studies.launch.jobs import Job, Margins, create_job, earlier_jobs
+from isocost.studies.launch.ledger import Ledger
+from isocost.studies.launch.local import is_still_saving
+from isocost.studies.launch.slurm import queued
+from isocost.studies.machine import Machine
+from isocost.studies.tasks import Task, families
+from isocost.training.progress import progress_bar
+from isocost.units import SECONDS_PER_HOUR, format_dollars, format_hours, format_loss
+
+_ALLOWED_OVER_PREDICTED = 2
+_LEAST_SAVINGS_IN_AN_ALLOWANCE = 3
+_MOST_IDLE_STOPS = 3
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Launcher(Protocol):
+    on_slurm: bool
+    poll_seconds: float
+    at_once: int
+    margins: Margins
+
+    def admit(self, gpus: int) -> None:
+        """Refuse, before anything is spent, a study with a run that could never start."""
+
+    def has_room(self, gpus: int) -> bool: ...
+    def start(self, job: Job) -> None: ...
+    def alive(self, jobs: Sequence[Job]) -> list[Job]: ...
+    def stop(self, job: Job) -> None: ...
+
+
+class Scheduler:
+    def __init__(
+        self,
+        folder: Path,
+        machine: Machine,
+        launcher: Launcher,
+        budget: float | None,
+        replan: Callable[[Collection[str]], Agenda],
+    ) -> None:
+        self.ledger = Ledger(budget)
+        self.failures: dict[str, str] = {}
+        """Why each task failed, by place. The next launch tries it again."""
+        self._folder, self._machine, self._launcher = folder, machine, launcher
+        self._replan = replan
+        self._tasks: Sequence[Task] = ()
+        self._ended: set[str] = set()
+        self._adopted: set[Path] = set()
+        self._idle_stops: Counter[tuple[str, int]] = Counter()
+
+    def run(self) -> None:
+        """After an error or Ctrl-C, the jobs have saved and ended before it is passed on."""
+        if waiting := [it for it in self._replan(()).tasks if not it.has_ended(self._folder)]:
+            self._launcher.admit(max(task.gpus for task in waiting))
+        self._adopt()
+        try:
+            with progress_bar(1) as show:
+                while self._start_jobs():
+                    self._wait_for_a_job(show)
+        except BaseException:
+            for job in self.ledger.live:
+                self._launcher.stop(job)
+            while self._launcher.alive(self.ledger.live):
+                time.sleep(self._launcher.poll_seconds)
+            raise
+
+    def _adopt(self) -> None:
+        """Take over from a launch that was killed."""
+        jobs = earlier_jobs(self._folder)
+        while any(is_still_saving(job) for job in jobs if not job.order.slurm_name):
+            time.sleep(0.1)
+        adopted = queued([job for job in jobs if job.order.slurm_name])
+        while adopted and not self._launcher.on_slurm:
+            print(f"Waiting for {len(adopted)} earlier jobs on Slurm.", file=sys.stderr)
+            time.sleep(30)
+            adopted = queued(adopted)
+        self.ledger.live = adopted
+        self._adopted = {job.folder for job in adopted}
+        for job in jobs:
+            if job.folder not in self._adopted:
+                self.ledger.close(job)
+
+    def _ready(self) -> list[list[Task]]:
+        """The tasks of each job that could start now."""
+        self._tasks = self._replan(self.failures).tasks
+        self._ended |= {
+            task.place
+            for task in self._tasks
+            if task.place not in self._ended and task.has_ended(self._folder)
+        }
+        busy = {task.family for job in self.ledger.live for task in job.order.tasks}
+        done = self._ended | self.failures.keys()
+        ready = families(
+            task
+            for task in self._tasks
+            if task.tuned and task.place not in done and task.family not in busy
+        )
+        if ready and self._machine.is_cpu and self._launcher.at_once == 1:
+            # One process for all: importing PyTorch takes as long as a small run.
+            return [[task for family in ready for task in family]]
+        return ready
+
+    def _start_jobs(self) -> bool:
+        """Whether any job is now live."""
+        launcher = self._launcher
+        for tasks in self._ready():
+            if len(self.ledger.live) >= launcher.at_once or not launcher.has_room(tasks[0].gpus):
+                continue
+            if seconds := self._allowance(tasks):
+                job = create_job(
+                    self._folder,
+                    tasks,
+                    price=self._machine.price,
+                    allowance_seconds=seconds,
+                    margins=launcher.margins,
+                    on_slurm=launcher.on_slurm,
+                )
+                launcher.start(job)
+                self.ledger.live.append(job)
+        return bool(self.ledger.live)
+
+    def _allowance(self, tasks: Sequence[Task]) -> float | None:
+        """Seconds that the budget can set aside for a job, or None if too few to be of use."""
+        machine, margins = self._machine, self._launcher.margins
+        if self.ledger.budget is None or machine.price is None:
+            return math.inf
+        free = self.ledger.free_dollars / (machine.price * tasks[0].gpus) * SECONDS_PER_HOUR
+        start_up = machine.start_up_hours(tasks[0]) * SECONDS_PER_HOUR
+        least = margins.launch + start_up + _LEAST_SAVINGS_IN_AN_ALLOWANCE * margins.saving
+        if free < least:
+            return None
+        hours = sum(each.value for each in machine.hours(tasks).values())
+        if self._launcher.at_once == 1 or not hours:
+            return max(least, free / (self._launcher.at_once - len(self.ledger.live)))
+        # A job that was stopped with nothing to show gets twice as long the next time.
+        patience = 2 ** sum(n for (at, _), n in self._idle_stops.items() if at == tasks[0].place)
+        return min(free, patience * (least + _ALLOWED_OVER_PREDICTED * hours * SECONDS_PER_HOUR))
+
+    def _wait_for_a_job(self, show: Callable[[float, str], None]) -> None:
+        looked = 0.0
+        while len(alive := self._launcher.alive(self.ledger.live)) == len(self.ledger.live):
+            if time.monotonic() - looked >= _SECONDS_BETWEEN_LOOKS:
+                looked = time.monotonic()
+                self._announce()
+                show(*self._progress())
+            time.sleep(self._launcher.poll_seconds)
+        self._announce()
+        for job in [job for job in self.ledger.live if job not in alive]:
+            self.ledger.close(job)
+            self._judge(job)
+
+    def _judge(self, job: Job) -> None:
+        """Blame a job's early end on the task in hand, unless it was stopped or ran out of time."""
+        left = [task for task in job.order.tasks if task.place not in self._ended]
+        if not left:
+            return
+        task, meter = left[0], job.meter()
+        if job.error_file.exists() or not (meter.stopped or job.is_out_of_time(meter.seconds)):
+            if job.folder not in self._adopted:
+                self._fail(task, job.failure())
+            return
+        saved = task.folder(self._folder).checkpoints()
+        where = (task.place, saved[-1].step if saved else 0)
+        self._idle_stops[where] += 1
+        if self._idle_stops[where] >= _MOST_IDLE_STOPS:
+            self._fail(task, f"It was stopped {_MOST_IDLE_STOPS} times with no progress.")
+
+    def _fail(self, task: Task, reason: str) -> None:
+        self.failures[task.place] = reason
+        print(f"{task.name} failed; going on with the rest.", file=sys.stderr)
+
+    def _announce(self) -> None:
+        for task in (task for job in self.ledger.live for task in job.order.tasks):
+            if task.place not in self._ended and task.has_ended(self._folder):
+                self._ended.add(task.place)
+                run = task.outcome(self._folder)
+                loss = run and run.final_loss
+                result = f"loss {format_loss(loss)}" if loss else "diverged" if run else "timed"
+                print(f"{self._so_far()} {task.name!s}: {result}", file=sys.stderr)
+
+    def _so_far(self) -> str:
+        ended = sum(task.tuned and task.place in self._ended for task in self._tasks)
+        spent = format_hours(self.ledger.gpu_hours)
+        if self._machine.price:
+            spent = format_dollars(self.ledger.dollars)
+        if self.ledger.budget:
+            spent += f" of {format_dollars(self.ledger.budget)}"
+        return f"[{ended}/{len(self._tasks)}, {spent}]"
+
+    def _progress(self) -> tuple[float, str]:
+        """The share of the work that has ended, and what each live job is doing."""
+        doing = []
+        for job in self.ledger.live:
+            meter = job.meter()
+            task = next((task for task in job.order.tasks if task.place == meter.place), None)
+            doing.append(f"{task.name} {meter.step / task.recipe.steps:.0%}" if task else "waiting")
+        runs = [task for task in self._tasks if task.role != "bench"]
+        flops = [task.recipe.flops_per_token * task.recipe.trained_tokens for task in runs]
+        done = sum(it for it, task in zip(flops, runs, strict=True) if task.place in self._ended)
+        return done / sum(flops), f"{self._so_far()} {', '.join(doing)}"

@@ -1,0 +1,127 @@
+"""Jobs on Slurm, through submitit. They go on if the launch is killed, and the next adopts them."""
+
+import math
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from isocost.errors import InputError, require_extra
+from isocost.studies.launch.jobs import Job, Margins, open_job
+from isocost.studies.launch.worker import Worker
+from isocost.studies.machine import Machine
+from isocost.studies.sections import Slurm
+
+_USUAL_JOBS_AT_ONCE = 8
+_MOST_REQUEUES = 1000
+
+
+class SlurmWork:
+    """What each of a job's processes runs."""
+
+    def __call__(self, folder: str) -> None:
+        import submitit
+
+        environment = submitit.JobEnvironment()
+        if environment.num_tasks > 1:
+            group = submitit.helpers.TorchDistributedEnvironment()
+            group.export(set_cuda_visible_devices=False, overwrite=True)
+        worker, warnings = Worker(open_job(Path(folder))), []
+
+        def save_first(number: int, _frame: object) -> None:
+            warnings.append(number)
+            worker.ask_to_stop()
+
+        # submitit's own handler would requeue at once, and lose all since the last checkpoint.
+        warning = getattr(signal, f"SIG{environment.USR_SIG}")
+        requeue = signal.signal(warning, save_first)
+        worker.work()
+        margins = worker.job.order.margins
+        spent = worker.job.is_out_of_time(worker.seconds + margins.launch + margins.saving)
+        if warnings and worker.meter.stopped and not spent:
+            signal.signal(warning, requeue)
+            signal.raise_signal(warning)
+
+    def checkpoint(self, folder: str) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, folder)
+
+
+def queued(jobs: Sequence[Job]) -> list[Job]:
+    """Those that are waiting or running. If Slurm does not answer, all count as such."""
+    if not jobs:
+        return []
+    names = ",".join(str(job.order.slurm_name) for job in jobs)
+    query = ["squeue", "--noheader", "--all", "--format=%j", f"--name={names}"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [
+        job for job in jobs if answer.returncode or job.order.slurm_name in answer.stdout.split()
+    ]
+
+
+class SlurmLauncher:
+    on_slurm = True
+    poll_seconds = 5.0
+    # Slurm may send its warning up to a minute early, which a short job has to outlast.
+    margins = Margins(launch=10, saving=90, beat=10)
+
+    def __init__(self, machine: Machine, slurm: Slurm) -> None:
+        require_extra("submitit", extra="train", purpose="A study on Slurm")
+        self._slurm, self._on_cpu = slurm, machine.is_cpu
+        usual = machine.setup.gpu.gpus_per_node if machine.setup else 8
+        self._gpus_per_node = slurm.gpus_per_node or usual
+        self.at_once = machine.settings.at_once or _USUAL_JOBS_AT_ONCE
+
+    def admit(self, gpus: int) -> None:
+        if not shutil.which("sbatch"):
+            raise InputError("There is no sbatch here. Launch from a login node, or drop [slurm].")
+
+    def has_room(self, gpus: int) -> bool:
+        return True
+
+    def parameters(self, job: Job) -> dict[str, Any]:
+        """Slurm itself ends a job at its allowance, or at the limit from which it is requeued."""
+        slurm, order = self._slurm, job.order
+        nodes = next(
+            count
+            for count in range(math.ceil(order.gpus / self._gpus_per_node), order.gpus + 1)
+            if order.gpus % count == 0
+        )
+        settings = {
+            "name": order.slurm_name,
+            "timeout_min": max(1, int(min(slurm.minutes, order.allowance_seconds / 60))),
+            "nodes": nodes,
+            "tasks_per_node": order.gpus // nodes,
+            "gpus_per_node": None if self._on_cpu else order.gpus // nodes,
+            "cpus_per_task": slurm.cpus_per_gpu,
+            "slurm_partition": slurm.partition,
+            "slurm_account": slurm.account,
+            "slurm_setup": list(slurm.setup),
+            "slurm_signal_delay_s": int(order.margins.saving),
+            "slurm_srun_args": ["--kill-on-bad-exit"],
+            "slurm_additional_parameters": {"requeue": True} | slurm.sbatch,
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def start(self, job: Job) -> None:
+        import submitit
+
+        executor = submitit.AutoExecutor(
+            job.folder, cluster="slurm", slurm_max_num_timeout=_MOST_REQUEUES
+        )
+        executor.update_parameters(**self.parameters(job))
+        try:
+            executor.submit(SlurmWork(), str(job.folder))
+        except submitit.core.utils.FailedJobError as error:
+            raise InputError(
+                f"Slurm refused the job: {str(error).strip().rstrip('.')}. Check [slurm]."
+            ) from error
+
+    def alive(self, jobs: Sequence[Job]) -> list[Job]:
+        return queued(jobs)
+
+    def stop(self, job: Job) -> None:
+        subprocess.run(["scancel", f"--name={job.order.slurm_name}"], check=False)

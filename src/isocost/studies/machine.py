@@ -1,0 +1,195 @@
+"""The devices that a study runs on: how a run is placed on them, and what it should cost."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from isocost.errors import InputError, NoAnswerError
+from isocost.estimate import Estimate
+from isocost.hardware.catalogue import load_catalogue, match_gpu
+from isocost.hardware.prediction import Speed, predict_speed
+from isocost.hardware.profile import Profile, load_profile
+from isocost.hardware.setup import Setup, make_setup
+from isocost.planning.plan.operations import operations
+from isocost.recipes.recipe import Recipe
+from isocost.studies.sections import MachineSettings
+from isocost.studies.study_file import Study
+from isocost.studies.tasks import Task, families, own_tokens
+from isocost.training.execution import loss_chunks
+from isocost.units import SECONDS_PER_HOUR
+
+CPU = "cpu"
+
+_MOST_DOUBLINGS = 8
+_BENCH_HOURS = {True: 4 / SECONDS_PER_HOUR, False: 20 / SECONDS_PER_HOUR}
+
+
+def local_gpus() -> dict[str, str]:
+    """The names of this machine's visible GPUs, by what CUDA_VISIBLE_DEVICES calls them."""
+    if not shutil.which("nvidia-smi"):
+        return {}
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False)
+    names = [] if listing.returncode else listing.stdout.strip().splitlines()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(names)))))
+    labels = [each.strip() for each in visible.split(",") if each.strip() not in ("", "-1")]
+    by_index = {str(index): name for index, name in enumerate(names)}
+    return {label: by_index.get(label, names[0]) for label in labels} if names else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    settings: MachineSettings
+    gpu_name: str
+    profile: Profile | None
+    setup: Setup | None
+    """None for a GPU that neither the catalogue nor the profile knows."""
+    _speeds: dict[tuple[str, int], Speed | None] = field(default_factory=dict, init=False)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.setup is not None and self.setup.gpu.family == CPU
+
+    @property
+    def price(self) -> float | None:
+        return self.settings.price or (self.setup.gpu.price if self.setup else None)
+
+    def whole_batch(self, sequences: int) -> int:
+        """Rounded up to give each of a run's GPUs the same share."""
+        return -(-sequences // self.settings.gpus_per_run) * self.settings.gpus_per_run
+
+    def speed(self, recipe: Recipe, gpus: int) -> Speed | None:
+        """None for an unknown GPU, or where the run would not fit in memory."""
+        timed = recipe.model_dump_json(include={"shape", "batch", "parallel", "engine"})
+        if (timed, gpus) not in self._speeds:
+            self._speeds[timed, gpus] = self._predicted(recipe, gpus)
+        return self._speeds[timed, gpus]
+
+    def _predicted(self, recipe: Recipe, gpus: int) -> Speed | None:
+        if self.setup is None:
+            return None
+        engine, parallel, context = recipe.engine, recipe.parallel, recipe.data.context
+        replicas = gpus // (parallel.tensor * parallel.pipeline)
+        share = recipe.batch.sequences // replicas
+        asked = recipe.batch.micro_sequences or (share if self.is_cpu else None)
+        micro = asked and next(n for n in range(min(asked, share), 0, -1) if share % n == 0)
+        setup = make_setup(
+            gpu=self.setup.gpu,
+            profile=self.profile,
+            precision=None if engine.precision == "auto" else engine.precision,
+            compiled=engine.compile,
+            optimizer=recipe.optimizer.name,
+            loss_chunks=loss_chunks(
+                (micro or share) * context, recipe.shape.vocab, on_gpu=not self.is_cpu
+            ),
+        )
+        layout = {
+            "tp": parallel.tensor,
+            "pp": parallel.pipeline,
+            "sharding": "zero3" if parallel.sharding == "fsdp" and replicas > 1 else "none",
+            "recompute": "full" if engine.recompute else "none",
+            "micro_batch": micro,
+        }
+        try:
+            speed = predict_speed(
+                recipe.shape, context, gpus, recipe.batch.sequences, setup, layout
+            )
+        except NoAnswerError:
+            return None
+        return speed if speed.fits or self.is_cpu else None
+
+    def placed(self, recipe: Recipe) -> tuple[Recipe, int]:
+        """The recipe with its device, sharding and micro-batch settled, and its GPUs."""
+        recipe = recipe.changed(engine={"device": CPU if self.is_cpu else "cuda"})
+        split = recipe.parallel.tensor * recipe.parallel.pipeline
+        fewest = max(self.settings.gpus_per_run, split)
+        if fewest % split or recipe.batch.sequences % (fewest // split):
+            raise InputError(
+                f"{recipe.shape_label} cannot share {recipe.batch.sequences} sequences a step "
+                f"among {fewest} GPUs in groups of {split}. Change gpus_per_run or batch.sequences."
+            )
+        if self.setup is None or self.is_cpu:
+            return recipe, fewest
+        for gpus in (fewest << doubling for doubling in range(_MOST_DOUBLINGS)):
+            if recipe.batch.sequences % (gpus // split):
+                break
+            for tried in (recipe, recipe.changed(parallel={"sharding": "fsdp"})):
+                if speed := self.speed(tried, gpus):
+                    return tried.changed(batch={"micro_sequences": speed.layout.micro_batch}), gpus
+        raise NoAnswerError(
+            f"{recipe.shape_label} would not fit in the memory of {self.gpu_name}. Lower "
+            "batch.micro_sequences, set engine.recompute, or drop that size."
+        )
+
+    def start_up_hours(self, task: Task) -> float:
+        if self.setup is None:
+            return 0.0
+        params = task.recipe.shape.total_params
+        return float(operations(params, task.gpus, self.setup.gpu).start_up_hours)
+
+    def training_hours(self, task: Task, tokens: int) -> Estimate | None:
+        """With validation and checkpoints, and without start-up."""
+        speed = self.speed(task.recipe, task.gpus)
+        if speed is None or self.setup is None:
+            return None
+        if task.role == "bench":
+            return Estimate(*[_BENCH_HOURS[self.is_cpu]] * 3)
+        slowdown = operations(task.recipe.shape.total_params, task.gpus, self.setup.gpu).slowdown
+        return seconds_for(tokens, speed.tokens_per_s).scaled(float(slowdown) / SECONDS_PER_HOUR)
+
+    def hours(self, tasks: Sequence[Task]) -> dict[str, Estimate]:
+        """By name, for the tasks whose speed is known. A family starts up once."""
+        tokens, hours = own_tokens(tasks), {}
+        for family in families(tasks):
+            for task in family:
+                if span := self.training_hours(task, tokens[task.name]):
+                    compiles = task is family[0] or task.role == "bench"
+                    start = self.start_up_hours(task) * compiles
+                    hours[task.name] = summed([span, Estimate(start, start, start)])
+        return hours
+
+    def dollars(self, tasks: Sequence[Task]) -> float:
+        """Predicted, on a machine with a price and a known speed."""
+        hours = self.hours(tasks)
+        return sum(hours[task.name].value * task.gpus for task in tasks) * (self.price or 0)
+
+
+def seconds_for(tokens: float, tokens_per_s: Estimate) -> Estimate:
+    speeds = (tokens_per_s.value, tokens_per_s.high, tokens_per_s.low)
+    return Estimate(*(tokens / (speed or tokens_per_s.value) for speed in speeds))
+
+
+def summed(estimates: Sequence[Estimate]) -> Estimate:
+    """The ends add up, since runs on one machine share most of their error."""
+    ends = [(each.value, each.low or each.value, each.high or each.value) for each in estimates]
+    return Estimate(*(sum(each[end] for each in ends) for end in range(3)))
+
+
+def _gpu_name(study: Study, profile: Profile | None, *, dry_run: bool) -> str:
+    if named := study.settings.machine.gpu:
+        return named
+    if study.defaults.engine.device == CPU:
+        return CPU
+    remote = study.settings.slurm is not None
+    if profile and len(profile.gpus) == 1 and (dry_run or remote):
+        return profile.gpus[0]
+    if remote:
+        raise InputError(f'{study.path}: name the cluster\'s GPU under [machine], as gpu = "h100".')
+    return next(iter(local_gpus().values()), CPU)
+
+
+def make_machine(study: Study, *, dry_run: bool) -> Machine:
+    settings = study.settings.machine
+    profile = load_profile(settings.profile) if settings.profile else None
+    name = _gpu_name(study, profile, dry_run=dry_run)
+    known = [*load_catalogue(settings.gpu_file), *(profile.devices if profile else ())]
+    setup = None
+    if settings.gpu or match_gpu(name, known):
+        setup = make_setup(gpu=name, gpu_file=settings.gpu_file, profile=profile)
+        name = setup.gpu.name
+    machine = Machine(settings=settings, gpu_name=name, profile=profile, setup=setup)
+    if study.settings.budget and not machine.price:
+        raise InputError(f"A budget needs a price, and none is listed for {name}. Give --price.")
+    return machine

@@ -1,0 +1,125 @@
+"""A study's tables, made afresh from the runs that its file now asks for, and from no others."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from isocost.estimate import Estimate
+from isocost.runs.journal import read_journal
+from isocost.runs.tables import csv_text
+from isocost.runs.vocabulary import SHAPE_COLUMNS
+from isocost.studies.folder import write_if_changed
+from isocost.studies.tasks import BENCH_TABLE, Role, Task, families
+from isocost.training.execution import Execution
+from isocost.training.outcome import TrainedRun
+from isocost.training.speeds import MeasuredSpeed, speed_table_text
+
+RUNS, CURVES, SPEEDS, SWEEP, CHECKS = (
+    f"{name}.csv" for name in ("runs", "curves", "speeds", "sweep", "checks")
+)
+
+Row = dict[str, Any]
+Ended = tuple[Task, TrainedRun]
+
+
+def execution_of(task: Task, folder: Path) -> Execution:
+    """How a run that has started was carried out."""
+    details = read_journal(folder / task.place).header.details
+    return Execution(**{item.name: details[item.name] for item in fields(Execution)})
+
+
+def _final_row(task: Task, run: TrainedRun, *, repeats: bool) -> Row:
+    recipe, shape = task.recipe, task.recipe.shape
+    return {
+        "run": task.name,
+        "shape": recipe.shape_label,
+        "params": shape.total_params,
+        "tokens": recipe.trained_tokens,
+        "loss": run.final_loss,
+        "diverged": run.status == "diverged" or None,
+        "budget": task.isoflop_budget,
+        "unique_tokens": min(run.unique_tokens, recipe.trained_tokens) if repeats else None,
+        "params_non_embedding": shape.non_embedding_params,
+        **{column.name: getattr(shape, column.name) for column in SHAPE_COLUMNS},
+        "context": recipe.data.context,
+        "lr": recipe.optimizer.lr,
+        "batch_tokens": recipe.batch_tokens,
+        "seed": recipe.seed,
+    }
+
+
+def _final_rows(ended: Sequence[Ended]) -> list[Row]:
+    repeats = any(run.unique_tokens < run.tokens for _, run in ended)
+    return [_final_row(task, run, repeats=repeats) for task, run in ended]
+
+
+def _curve_rows(ended: Sequence[Ended], folder: Path) -> Iterator[Row]:
+    """A branch's curve starts with the points that it shares with the shorter runs."""
+    finals = {task.place: row for (task, _), row in zip(ended, _final_rows(ended), strict=True)}
+    for family in families(task for task, _ in ended):
+        shared: dict[int, float] = {}
+        for task in family:
+            entries = read_journal(folder / task.place).entries
+            own = {entry.step: entry.val_loss for entry in entries if entry.val_loss is not None}
+            for step, loss in sorted((shared | own).items()):
+                point = {"tokens": step * task.recipe.batch_tokens, "loss": loss}
+                yield finals[task.place] | point
+            if task.keeps_trunk:
+                shared |= {step: it for step, it in own.items() if step <= task.recipe.decay_start}
+
+
+def _speeds_text(tasks: Sequence[Task], ended: Sequence[Ended], folder: Path) -> str:
+    """A comparison's timings, or else the steady speed of each run."""
+    if timings := [task for task in tasks if task.role == "bench"]:
+        files = [folder / task.place / BENCH_TABLE for task in timings if task.has_ended(folder)]
+        tables = [file.read_text().partition("\n") for file in files]
+        return "".join([*tables[0][:2], *(rows for _, _, rows in tables)]) if tables else ""
+    speeds = [
+        MeasuredSpeed(
+            shape=task.recipe.shape_label,
+            params=run.params,
+            tokens_per_s=Estimate(run.tokens_per_s),
+            mfu=run.mfu,
+            peak_memory_gb=run.peak_memory_gb,
+            repeats=(run.tokens_per_s,),
+            breakdown={},
+            context=task.recipe.data.context,
+            global_batch=task.recipe.batch.sequences,
+            execution=execution_of(task, folder),
+            recipe=task.recipe,
+        )
+        for task, run in ended
+        if run.tokens_per_s and run.status == "finished"
+    ]
+    return speed_table_text(speeds) if speeds else ""
+
+
+def _text(rows: Sequence[Row]) -> str:
+    frame = pd.DataFrame(rows, dtype=object)
+    unused = [name for name in frame if name != "loss" and frame[name].isna().all()]
+    return csv_text(frame.drop(columns=unused)) if rows else ""
+
+
+def write_tables(tasks: Sequence[Task], folder: Path) -> dict[str, Path]:
+    """The tables that have rows, by name. An earlier table that would now be empty is removed."""
+
+    def ended(role: Role) -> list[Ended]:
+        return [(it, run) for it in tasks if it.role == role and (run := it.outcome(folder))]
+
+    main = ended("main")
+    texts = {
+        RUNS: _text(_final_rows(main)),
+        CURVES: _text(list(_curve_rows(main, folder))),
+        SPEEDS: _speeds_text(tasks, main, folder),
+        SWEEP: _text(_final_rows(ended("sweep"))),
+        CHECKS: _text(_final_rows(ended("check"))),
+    }
+    for name, text in texts.items():
+        if text:
+            write_if_changed(folder / name, text)
+        else:
+            (folder / name).unlink(missing_ok=True)
+    return {name: folder / name for name, text in texts.items() if text}
