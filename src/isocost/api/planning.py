@@ -17,7 +17,7 @@ from isocost.planning.plan.launch import export_plan
 from isocost.planning.plan.options import MarketOptions, PlanOptions, make_market
 from isocost.planning.plan.priced import priced_plan
 from isocost.planning.plan.quality import Quality
-from isocost.planning.plan.request import GoalOptions, Request, make_request, reference_run
+from isocost.planning.plan.request import GoalOptions, Request, make_request
 from isocost.planning.plan.result import Plan
 from isocost.planning.plan.textbook import flops_for_rule, rule_plan, textbook_plan
 from isocost.runs.options import ReadOptions, TableSource
@@ -75,12 +75,10 @@ def _read_law(
     return law, rate_law_for(table), law.warnings
 
 
-def _with_target(request: Request, quality: Quality, as_good_as: str | None) -> Request:
+def _with_target(request: Request, quality: Quality) -> Request:
     law = quality.law
-    if as_good_as is not None:
-        params, tokens = reference_run(as_good_as)
-        fresh = replace(quality, unique_tokens=None)
-        return replace(request, target_loss=float(fresh.loss(fresh.shapeless(params), tokens)))
+    if request.reference is not None:
+        return replace(request, target_loss=float(law.loss(quality.plain_run(*request.reference))))
     if request.target_loss is not None and request.target_loss <= law.floor:
         raise NoAnswerError(
             f"--target-loss {request.target_loss:g} is below the floor of the law {law.name}, "
@@ -113,7 +111,7 @@ def _answer(
         require_best_size(law)
     quality = Quality(law, rate_law, request.unique_tokens)
     if rule is None:
-        request = _with_target(request, quality, options.get("as_good_as"))
+        request = _with_target(request, quality)
     if not on_gpus:
         return textbook_plan(quality, request)
     priced = priced_plan(

@@ -1,5 +1,6 @@
 """The `isocost` command. Only the command that was asked for is imported."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -61,6 +62,9 @@ def run(arguments: Sequence[str]) -> int:
     except (IsocostError, CycloptsError) as error:
         print(f"isocost: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        # Whoever read the output, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         print(f"isocost: {where}{error.strerror or error}.", file=sys.stderr)

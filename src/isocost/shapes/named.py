@@ -40,8 +40,9 @@ def shape_features(**options: Unpack[ShapeOptions]) -> dict[str, Any]:
 def resolve_model(model: Model, **options: Unpack[ShapeOptions]) -> Shape:
     features = shape_features(**options)
     if isinstance(model, str) and (match := _WIDTH_BY_LAYERS.fullmatch(model)):
-        own_ffn = {"ffn": int(match[3])} if match[3] else {}
-        return make_shape(int(match[1]), int(match[2]), **features | own_ffn)
+        if match[3]:
+            features["ffn"] = int(match[3])
+        return make_shape(int(match[1]), int(match[2]), **features)
     if features:
         raise InputError(
             f"{model} fixes its own {', '.join(features)}. Drop those flags, or give the model "

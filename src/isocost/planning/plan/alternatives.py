@@ -34,6 +34,7 @@ def _option(trials: Trials, entry: int) -> Option:
         training_cost=float(trials.training_dollars[entry]),
         serving_cost=float(trials.serving_dollars[entry]),
         cost=float(trials.dollars[entry]),
+        serving_dollars_per_token=float(market.serving_dollars_per_token[offers.shape[entry]]),
     )
 
 
@@ -48,7 +49,8 @@ def _cheapest_of_each_shape(trials: Trials) -> list[Option]:
 
 def _runners_up(by_shape: Sequence[Option], chosen: Option, named: bool) -> tuple[Option, ...]:
     """Every shape that the user named; or else the best at other widths, and on each other GPU."""
-    seen, found = {(chosen.gpu, chosen.shape if named else chosen.shape.width)}, []
+    seen = {(chosen.gpu, chosen.shape if named else chosen.shape.width)}
+    found: list[Option] = []
     for option in by_shape:
         kind = option.gpu, option.shape if named else option.shape.width
         new_gpu = all(option.gpu != gpu for gpu, _ in seen)
@@ -72,7 +74,8 @@ def _cost_against_time(trials: Trials) -> tuple[Option, ...]:
 def _cost_against_loss(search: Search, request: Request, chosen: Option) -> tuple[Option, ...]:
     options = [chosen]
     for factor in _BUDGET_FACTORS:
-        other = replace(request, target_loss=None, budget=chosen.cost * factor)
+        budget = chosen.cost + (factor - 1) * (chosen.cost if factor > 1 else chosen.training_cost)
+        other = replace(request, target_loss=None, budget=budget)
         search.survey(other, sizes=4)
         trials = search.trials(other)
         if trials.feasible[trials.best]:
@@ -109,17 +112,14 @@ def _rule_of_20(search: Search, request: Request, fleet: int) -> RuleOfThumb | N
     )
 
 
-def _break_even(search: Search, by_shape: Sequence[Option], chosen: Option) -> BreakEven | None:
+def _break_even(by_shape: Sequence[Option], chosen: Option) -> BreakEven | None:
     """Against the model that is cheapest to train: the plan's, or one much smaller than it."""
     larger = min(by_shape, key=attrgetter("training_cost"))
     small = [each for each in (chosen, *by_shape) if each.params < _MUCH_SMALLER * larger.params]
     if not small:
         return None
-    market, smaller = search.market, small[0]
-    large_price, small_price = (
-        market.serving_dollars_per_token[market.shapes.index(each.shape)]
-        for each in (larger, smaller)
-    )
+    smaller = small[0]
+    large_price, small_price = larger.serving_dollars_per_token, smaller.serving_dollars_per_token
     if not np.inf > large_price > small_price:
         return None
     tokens = (smaller.training_cost - larger.training_cost) / (large_price - small_price)
@@ -139,7 +139,7 @@ def find_alternatives(search: Search, plan: Trials, *, knows_loss: bool) -> Alte
     return Alternatives(
         runners_up=_runners_up(by_shape, chosen, search.market.named),
         rule_of_20=rule_of_20,
-        break_even=_break_even(search, by_shape, chosen),
+        break_even=_break_even(by_shape, chosen),
         cost_against_time=against_time,
         cost_against_loss=_cost_against_loss(search, request, chosen),
         by_shape=tuple(by_shape),

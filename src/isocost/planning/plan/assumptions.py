@@ -20,6 +20,12 @@ from isocost.units import format_count, format_dollars, format_hours
 
 def law_assumptions(quality: Quality, request: Request, run: Points) -> Iterator[str]:
     yield from quality.law.notes(run)
+    ratios, asked = quality.law.fitted_range.tokens_per_param, run.arrays()
+    if ratios and asked["tokens"] / asked["params"] > ratios[1]:
+        yield (
+            "Laws fitted to shorter runs overrate further tokens (Sardana et al. 2024), so this "
+            "loss is more likely too low than too high."
+        )
     if not quality.law.draws:
         yield "The law's source gives no uncertainty, so no interval here includes the law's."
     if request.unique_tokens is None:
@@ -81,6 +87,6 @@ def fleet_assumptions(fleet: Fleet, request: Request, context: int) -> Iterator[
             f"least cost{limit}."
         )
     if request.confidence > 0.5:
-        yield f"A reserve is held back, for a {request.confidence:.0%} chance of meeting each limit."
+        yield f"A reserve gives a {request.confidence:.0%} chance of meeting each limit."
     elif request.budget or request.deadline_hours or request.target_loss:
         yield "Limits are met at the central estimate. --confidence 0.9 holds back a reserve."

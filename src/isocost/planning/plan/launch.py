@@ -10,15 +10,27 @@ from isocost.hardware.prediction import Speed, predict_speed
 from isocost.hardware.search import fastest_layouts
 from isocost.hardware.setup import Setup
 from isocost.hardware.software import make_software
+from isocost.laws.rates.law import DEEPSEEK, STEP_LAW
 from isocost.planning.exports.folder import TRAINERS, export
 from isocost.planning.exports.launch import Launch
 from isocost.planning.plan.result import PricedPlan, StackPrice, TrainingSettings
 from isocost.planning.plan.trials import Trials
 from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.shape import Shape, make_shape
+from isocost.units import format_scientific
 
 WARMUP_SHARE = 0.02
 MOST_WARMUP_STEPS = 2000
+
+
+def _second_opinion(rate: float, params: float, tokens: float) -> tuple[str, ...]:
+    other = float(DEEPSEEK.learning_rate(params, tokens))
+    if rate < 2 * other:
+        return ()
+    return (
+        f"The published laws disagree here: {DEEPSEEK.name} gives a rate of "
+        f"{format_scientific(other, 2)}. Too high a rate diverges, so start a sweep from there.",
+    )
 
 
 def training_settings(plan: Trials, checkpoint_hours_apart: float) -> TrainingSettings:
@@ -26,17 +38,19 @@ def training_settings(plan: Trials, checkpoint_hours_apart: float) -> TrainingSe
     params, tokens = float(plan.learners.non_embedding_params[0]), float(plan.tokens[0])
     batch_tokens = int(plan.batch_tokens[0])
     steps = round(tokens / batch_tokens)
+    rate = float(f"{rates.learning_rate(params, tokens, batch_tokens):.3g}")
     return TrainingSettings(
         global_batch=int(plan.offers.global_batch[0]),
         batch_tokens=batch_tokens,
         best_batch_tokens=float(rates.batch_tokens(params, tokens)),
         steps=steps,
         warmup_steps=min(MOST_WARMUP_STEPS, round(WARMUP_SHARE * steps)),
-        learning_rate=float(f"{rates.learning_rate(params, tokens, batch_tokens):.3g}"),
+        learning_rate=rate,
         checkpoint_minutes=60 * checkpoint_hours_apart,
         sources=(
             f"The learning rate, for AdamW, and the best batch follow {rates.name}, from "
             f"{rates.source}. {rates.extrapolation(params, tokens)} Any other batch costs tokens.",
+            *(_second_opinion(rate, params, tokens) if rates is STEP_LAW else ()),
             f"Warm-up is {WARMUP_SHARE:.0%} of the steps, as in the Wide or Deep study at 400M "
             f"parameters, and at most {MOST_WARMUP_STEPS:,}.",
         ),

@@ -1,12 +1,14 @@
 """The options of `plan`, and the market that they describe."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from isocost.errors import InputError
 from isocost.files import FilePath
 from isocost.hardware.serving import ServingOptions, make_traffic
 from isocost.hardware.setup import ClusterOptions, make_setup
+from isocost.hardware.software import usual_stack
 from isocost.laws.load import LawSource
 from isocost.laws.points import Counting
 from isocost.options import pick
@@ -59,7 +61,7 @@ def _listed(given: Any, *, split: bool = True) -> list[Any]:
     return [part for each in parts for part in each]
 
 
-def _fleets(options: MarketOptions) -> list[Fleet]:
+def _fleets(options: MarketOptions, named: Sequence[Shape]) -> list[Fleet]:
     names = _listed(options.get("gpu")) or [None]
     # With one GPU, a comma in its price is a decimal comma.
     prices = _listed(options.get("price"), split=len(names) > 1) or [None] * len(names)
@@ -71,7 +73,10 @@ def _fleets(options: MarketOptions) -> list[Fleet]:
     spot_hours = spot_hours or (SPOT_NODE_HOURS if options.get("spot") else None)
     if spot_hours and None in prices:
         raise InputError("The listed prices are for on-demand GPUs. Give the spot --price.")
-    setups = [make_setup(gpu=name, **pick(ClusterOptions, options)) for name in names]
+    cluster = pick(ClusterOptions, options)
+    if named and cluster.get("stack") is None:
+        cluster["stack"] = usual_stack(max(named, key=attrgetter("experts")))
+    setups = [make_setup(gpu=name, **cluster) for name in names]
     return [
         Fleet(setup, setup.gpu.hourly_price(parse_optional(price, "--price")), spot_hours)
         for setup, price in zip(setups, prices, strict=True)
@@ -93,7 +98,7 @@ def make_market(quality: Quality, options: MarketOptions) -> Market:
         shapes=named
         or shape_lattice(family, usual | shape_features(**pick(ShapeOptions, options))),
         named=bool(named),
-        fleets=_fleets(options),
+        fleets=_fleets(options, named),
         quality=quality,
         context=family.context or DEFAULT_CONTEXT
         if context is None

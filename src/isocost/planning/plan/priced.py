@@ -171,7 +171,7 @@ def priced_plan(
     about_loss["assumptions"] += tuple(fleet_assumptions(fleet, request, market.context))
     serving = None
     if request.served_tokens or market.limits_serving:
-        server = market.fleets[market.serving_dollars_by_fleet[:, offers.shape[0]].argmin()]
+        server = market.fleets[int(market.serving_dollars_by_fleet[:, offers.shape[0]].argmin())]
         serving = serve(shape, market.traffic, server.gpu, server.price)
         about_loss["assumptions"] += serving.assumptions
     alternatives = find_alternatives(search, chosen, knows_loss=rule is None)

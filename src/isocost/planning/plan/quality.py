@@ -89,6 +89,10 @@ class Quality:
             return Learners(params=params, width=width, layers=layers)
         return Learners(params=params)
 
+    def plain_run(self, params: float, tokens: float) -> Points:
+        """Of the usual shape, on fresh tokens."""
+        return replace(self, unique_tokens=None).basis(self.shapeless(params), tokens)
+
     def best_size(self, flops: float) -> Estimate:
         """Empty for a law that cannot answer without a shape."""
         if self.law.models_shape and self.family.usual_shape is None:
@@ -119,10 +123,13 @@ class Quality:
     ) -> FloatArray:
         """Infinite where the loss is out of reach."""
         needed = self.law.tokens_for_loss(loss, self.basis(learners, 1.0))
-        reachable = self.basis(learners, MOST_TOKENS, batch_tokens).tokens > needed
+
+        def enough(tokens: Numbers) -> Numbers:
+            return np.asarray(self.basis(learners, tokens, batch_tokens).tokens) >= needed
+
         low, high = np.zeros_like(needed), np.full_like(needed, np.log(MOST_TOKENS))
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            enough = self.basis(learners, np.exp(middle), batch_tokens).tokens >= needed
-            low, high = np.where(enough, low, middle), np.where(enough, middle, high)
-        return np.where(reachable, np.exp(high), np.inf)
+            passes = enough(np.exp(middle))
+            low, high = np.where(passes, low, middle), np.where(passes, middle, high)
+        return np.where(enough(MOST_TOKENS), np.exp(high), np.inf)

@@ -88,7 +88,7 @@ def refusal(search: Search, request: Request) -> NoAnswerError:
     serves = request.served_tokens or market.limits_serving
     if serves and np.isinf(market.serving_dollars_per_token).all():
         fleet = market.fleets[0]
-        serve(market.shapes[market.params.argmin()], market.traffic, fleet.gpu, fleet.price)
+        serve(market.shapes[int(market.params.argmin())], market.traffic, fleet.gpu, fleet.price)
     remedies = list(_remedies(search, request))
     binding = [limit for limit, _ in remedies if limit]
     if not binding:

@@ -47,6 +47,8 @@ class Request:
     budget: float | None = None
     flops: float | None = None
     target_loss: float | None = None
+    reference: tuple[float, float] | None = None
+    """Parameters and tokens of a run whose loss is the target."""
     soonest: bool = False
     tokens: float | None = None
     served_tokens: float = 0
@@ -73,7 +75,7 @@ class Request:
         return None if self.unique_tokens is None else tokens / self.unique_tokens
 
 
-def reference_run(text: str) -> tuple[float, float]:
+def _reference_run(text: str) -> tuple[float, float]:
     """Parameters and tokens in `70B on 1.4T` or `70B:1.4T`."""
     match = _REFERENCE_RUN.fullmatch(text)
     if not match:
@@ -102,17 +104,22 @@ def _check_goal(options: GoalOptions) -> None:
 
 
 def make_request(**options: Unpack[GoalOptions]) -> Request:
-    """`as_good_as` needs the law, so the caller turns it into `target_loss`."""
+    """The loss of a `reference` needs the law, so the caller fills in that `target_loss`."""
     _check_goal(options)
     confidence = parse_optional(options.get("confidence"), "--confidence") or 0.5
     if not 0.5 <= confidence <= 0.99:
         raise InputError(f"--confidence is {confidence:g}. Give 0.5 to 0.99, such as 0.9.")
-    deadline, gpus, batch = (options.get(name) for name in ("deadline", "gpus", "global_batch"))
-    serve = options.get("serve")
+    deadline, serve, match = (
+        options.get("deadline"),
+        options.get("serve"),
+        options.get("as_good_as"),
+    )
+    gpus, batch = options.get("gpus"), options.get("global_batch")
     return Request(
         budget=parse_optional(options.get("budget"), "--budget"),
         flops=parse_optional(options.get("flops"), "--flops"),
         target_loss=parse_optional(options.get("target_loss"), "--target-loss"),
+        reference=None if match is None else _reference_run(match),
         soonest=options.get("soonest", False),
         tokens=parse_optional(options.get("tokens"), "--tokens"),
         served_tokens=0 if serve is None else parse_quantity(serve, "--serve", allow_zero=True),

@@ -58,6 +58,7 @@ class Option:
     training_cost: float
     serving_cost: float
     cost: float
+    serving_dollars_per_token: float
 
 
 @dataclass(frozen=True, kw_only=True)

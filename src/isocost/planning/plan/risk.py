@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from statistics import NormalDist
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from isocost.errors import InputError
 from isocost.estimate import Estimate
 from isocost.hardware.columns import Numbers
 from isocost.laws.allocation import estimate_from
+from isocost.laws.points import Points
 from isocost.planning.plan.quality import Learners, Quality
 from isocost.planning.plan.request import Request
 from isocost.planning.plan.shape_effect import pooled_gap
@@ -28,6 +29,7 @@ _LOG_STRETCHES = np.log(2) * np.linspace(-8, 12, 81)
 """Run lengths, over the planned one, among which each draw's crossing is sought."""
 
 
+@cache
 def _normal_draws(count: int, source: str) -> FloatArray:
     """Evenly spaced quantiles in a fixed order of their own, so that every call agrees."""
     quantiles = [NormalDist().inv_cdf((rank + 0.5) / count) for rank in range(count)]
@@ -42,50 +44,58 @@ class LossRisk:
     learner: Learners
     tokens: float
     batch_tokens: float | None = None
+    reference: tuple[float, float] | None = None
+    """A run to be matched. What the law gets wrong about both runs alike is then no risk."""
 
     def _loss(self, learner: Learners, tokens: Numbers) -> FloatArray:
         return self.quality.loss(learner, tokens, self.batch_tokens)
 
-    def _draws(self, tokens: FloatArray, sources: tuple[str, ...]) -> FloatArray:
+    def _law_errors(self, points: Points) -> FloatArray:
+        """(draws, points), repeated until there are enough draws for the other sources."""
+        central = np.atleast_1d(self.quality.law.loss(points))
+        draws = self.quality.law.loss_draws(points)
+        errors = 0 * central[None] if draws is None else draws.reshape(len(draws), -1) - central
+        return np.tile(errors, (-(-_FEWEST_DRAWS // len(errors)), 1))
+
+    def _draws(self, tokens: FloatArray, sources: tuple[str, ...], *, matched: bool) -> FloatArray:
         """(draws, tokens)."""
         central = self._loss(self.learner, tokens)
-        law_draws = self.quality.law.loss_draws(
-            self.quality.basis(self.learner, tokens, self.batch_tokens)
-        )
-        surfaces = central[None] if law_draws is None else law_draws
-        repeats = -(-_FEWEST_DRAWS // len(surfaces))
-        draws = np.tile(surfaces if "law" in sources else 0 * surfaces + central, (repeats, 1))
-        if "shape effect" not in sources:
-            return draws
+        errors = self._law_errors(self.quality.basis(self.learner, tokens, self.batch_tokens))
+        if matched and self.reference is not None:
+            errors -= self._law_errors(self.quality.plain_run(*self.reference))
+            noise = (self.quality.law.noise or 0) * central
+            errors += _normal_draws(len(errors), "law")[:, None] * noise
         gap = pooled_gap()
         log_sd = self.learner.log_params_lost * gap.sd / gap.pooled
         smaller = replace(self.learner, params=self.learner.params * np.exp(-log_sd))
-        one_sd = self._loss(smaller, tokens) - central
-        return draws + _normal_draws(len(draws), "shape effect")[:, None] * one_sd
+        by_shape = self._loss(smaller, tokens) - central
+        by_shape = _normal_draws(len(errors), "shape effect")[:, None] * by_shape
+        return central + ("law" in sources) * errors + ("shape effect" in sources) * by_shape
 
     @property
     def law_has_draws(self) -> bool:
         return bool(self.quality.law.draws)
 
     @cached_property
-    def losses(self) -> FloatArray:
+    def losses_against_target(self) -> FloatArray:
         """At the planned length."""
-        return self._draws(np.array([self.tokens]), SOURCES)[:, 0]
+        return self._draws(np.array([self.tokens]), SOURCES, matched=True)[:, 0]
 
     @cached_property
     def loss(self) -> Estimate:
         """It has no interval where the law's source gives none."""
         central = float(self._loss(self.learner, self.tokens))
-        return estimate_from(central, self.losses) if self.law_has_draws else Estimate(central)
+        draws = self._draws(np.array([self.tokens]), SOURCES, matched=False)[:, 0]
+        return estimate_from(central, draws) if self.law_has_draws else Estimate(central)
 
     def chance_of(self, target_loss: float | None) -> float | None:
         if target_loss is None or not self.law_has_draws:
             return None
-        return float(np.mean(self.losses <= target_loss))
+        return float(np.mean(self.losses_against_target <= target_loss))
 
     def tokens_to_reach(self, loss: float, sources: tuple[str, ...] = SOURCES) -> FloatArray:
         """In each draw; infinite where this model would never get there."""
-        gaps = self._draws(self.tokens * np.exp(_LOG_STRETCHES), sources) - loss
+        gaps = self._draws(self.tokens * np.exp(_LOG_STRETCHES), sources, matched=True) - loss
         after = np.maximum((gaps <= 0).argmax(axis=1), 1)
         above, below = (gaps[np.arange(len(gaps)), column] for column in (after - 1, after))
         share = np.clip(above / np.maximum(above - below, 1e-12), 0, 1)
@@ -136,7 +146,10 @@ def with_reserve(
             "be kept for a target loss. Drop it, or use --law besiroglu or a fit of your runs."
         )
     for _ in range(_RESERVE_ROUNDS):
-        margin = np.quantile(risk.losses, request.confidence, method="higher") - risk.loss.value
+        margin = (
+            np.quantile(risk.losses_against_target, request.confidence, method="higher")
+            - risk.loss.value
+        )
         risk, solution = solve(replace(request, target_loss=request.target_loss - max(margin, 0)))
         if (risk.chance_of(request.target_loss) or 0) >= request.confidence:
             break

@@ -75,7 +75,7 @@ class Search:
             counts = self.counts(fleet, request)
             if len(market.shapes) > _FEW_SHAPES:
                 octaves = np.arange(*np.log2([market.params.min(), 2 * market.params.max()]))
-                shapes = np.unique([market.nearest(2**size, USUAL_RATIO) for size in octaves])
+                shapes = np.unique([market.nearest(2.0**size, USUAL_RATIO) for size in octaves])
                 counts = counts[(np.log2(counts) % 1 == 0) | (counts == counts[-1])]
                 rough = self._rough(fleet, shapes, counts, request)
                 centre = rough.params[rough.best]

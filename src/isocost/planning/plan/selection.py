@@ -25,6 +25,7 @@ def loss_risk(plan: Trials) -> LossRisk:
         learner=take(plan.learners, 0),
         tokens=float(plan.tokens[0]),
         batch_tokens=float(plan.batch_tokens[0]),
+        reference=plan.request.reference,
     )
 
 

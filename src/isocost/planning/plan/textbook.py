@@ -62,7 +62,9 @@ def _best_run(quality: Quality, request: Request) -> LossRisk:
             raise _out_of_reach(quality, request, high)
         low, high = params[max(best - 1, 0)], params[min(best + 1, _GRID - 1)]
     learner = quality.shapeless(float(params[best]))
-    return LossRisk(quality=quality, learner=learner, tokens=float(tokens[best]))
+    return LossRisk(
+        quality=quality, learner=learner, tokens=float(tokens[best]), reference=request.reference
+    )
 
 
 def flops_valley(

@@ -64,11 +64,11 @@ class Trials:
     def tokens(self) -> FloatArray:
         """Whole steps: those that the goal needs, or the most that the limits pay for."""
         request, step = self.request, self.batch_tokens
+        whole: np.ufunc = np.ceil
         if request.tokens is not None:
-            tokens, whole = np.full(len(self.params), request.tokens), np.ceil
+            tokens = np.full(len(self.params), request.tokens)
         elif request.target_loss is not None:
-            quality, whole = self.market.quality, np.ceil
-            tokens = quality.tokens_for_loss(request.target_loss, self.learners, step)
+            tokens = self.market.quality.tokens_for_loss(request.target_loss, self.learners, step)
         else:
             assert request.budget is not None
             paid_hours = (request.budget - self.serving_dollars) / self.offers.dollars_per_hour
