@@ -78,10 +78,7 @@ def forecast_tasks(fitted: Sequence[FittedTask], law: Law, question: Question) -
     further = _DEFAULT_COMPUTE_STEP * largest
     run = Points(*question.run) if question.run else frontier.runs(question.flops or further)
     planned, sizes = loss_and_draws(law, run), {k: float(v) for k, v in run.arrays().items()}
-    loss, notes = (
-        law.predict(run)[0],
-        law.notes(run),
-    )
+    loss, notes = law.predict(run)[0], law.notes(run)
     if question.loss:
         planned = np.array([question.loss]), np.array([[question.loss]])
         loss, sizes, notes = Estimate(question.loss), {}, []
