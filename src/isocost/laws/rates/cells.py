@@ -35,6 +35,12 @@ class Cell:
     by_batch: dict[float, Sweep] = field(metadata=EVIDENCE)
 
     @property
+    def label(self) -> str:
+        return (
+            f"{self.name} at {format_count(self.tokens)} tokens" if self.tokens > 0 else self.name
+        )
+
+    @property
     def brackets_batch(self) -> bool:
         return self.batches_tried > 1 and self.batch_edge is None
 

@@ -59,7 +59,7 @@ def advise(
 
 def edge_warnings(cells: Sequence["Cell"]) -> list[str]:
     return [
-        f"The best {setting} of {_label(cell)} is the {edge} one tried, {shown}. Extend the grid "
+        f"The best {setting} of {cell.label} is the {edge} one tried, {shown}. Extend the grid "
         f"{_BEYOND[edge]}: the true best may lie beyond it."
         for cell in cells
         for setting, edge, shown in (
@@ -107,10 +107,6 @@ def law_notes(fit: GridFit | None, *, tried_to_fit: bool) -> list[str]:
             "a stated batch were converted to that one."
         )
     return notes
-
-
-def _label(cell: "Cell") -> str:
-    return f"{cell.name} at {format_count(cell.tokens)} tokens" if cell.tokens > 0 else cell.name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +161,7 @@ class Rates(Result):
                 f"{advice.lr.format(format_scientific)} with {batch}."
             )
         if len(self.sweeps) <= _MOST_NAMED:
-            found = (f"{format_scientific(cell.lr)} for {_label(cell)}" for cell in self.sweeps)
+            found = (f"{format_scientific(cell.lr)} for {cell.label}" for cell in self.sweeps)
             return f"The best learning rate is {', '.join(found)}."
         trend = f", and goes as {self.law.rate}" if self.fitted else ""
         return f"The best learning rate was found in {len(self.sweeps)} sweeps{trend}."

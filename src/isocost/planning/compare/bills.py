@@ -16,7 +16,6 @@ from isocost.planning.compare.result import Comparison
 from isocost.planning.compare.speeds import ShapeSpeed, Speeds
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import flops_per_token, textbook_flops
-from isocost.units import SECONDS_PER_HOUR
 
 # Late enough to tell shapes apart, and ahead of any usual cooldown.
 DEFAULT_TARGET_SHARE = 2 / 3
@@ -38,8 +37,8 @@ def compare_shapes(
     tokens = race_to(targets, shapes, loss_noise)
     if not tokens.measured[:, 0].any():
         raise _out_of_range(shapes, target)
-    hours_a_token = 1 / (SECONDS_PER_HOUR * np.array([each.mean for each in speeds.shapes]))
-    dollars_a_token = hours_a_token * price * [each.gpus for each in speeds.shapes]
+    hours_a_token = np.array([each.hours_per_token for each in speeds.shapes])
+    dollars_a_token = np.array([each.dollars_per_token(price) for each in speeds.shapes])
     speed_noise = speeds.noise()
     hours, cost = (tokens.times(each, speed_noise) for each in (hours_a_token, dollars_a_token))
 
@@ -55,7 +54,7 @@ def compare_shapes(
 
     sums = zip(tokens.estimates(0), speeds.widened(hours.estimates(0)), asked.costs, strict=True)
     bills = [
-        _bill(shape, speed, speeds.peak_flops, target, *each)
+        _bill(shape, speed, speeds.peak_flops, price, target, *each)
         for shape, speed, each in zip(shapes, speeds.shapes, sums, strict=True)
     ]
     for index, bill in enumerate(bills):
@@ -129,6 +128,7 @@ def _bill(
     shape: ShapeCurves,
     speed: ShapeSpeed,
     peak_flops: float | None,
+    price: float,
     target: float,
     tokens: Estimate,
     hours: Estimate,
@@ -149,6 +149,8 @@ def _bill(
         mfu=mfu(speed.mean, flops, speed.gpus, peak_flops) if flops else None,
         seed_tokens=tuple(float(a[0]) if a == b else None for a, b in crossings),
         tokens_per_s=speed.mean,
+        hours_per_token=speed.hours_per_token,
+        dollars_per_token=speed.dollars_per_token(price),
         gpus=speed.gpus,
         context=speed.context,
         params=shape.params,
@@ -164,7 +166,7 @@ def _gap(bill: Bill, leader: Bill, cost_ratio: Estimate) -> Gap:
     equal_tokens = np.array(min(*(each.curves.end for each in both), leader.tokens.value))
     loss, leading_loss = (float(each.curves.loss_at(equal_tokens)) for each in both)
     slope = float(bill.curves.local_slope(np.sqrt(bill.tokens.value * equal_tokens)))
-    time = (bill.gpus / bill.tokens_per_s) / (leader.gpus / leader.tokens_per_s)
+    time = bill.dollars_per_token / leader.dollars_per_token
     arithmetic = None
     if bill.flops_per_token and leader.flops_per_token:
         arithmetic = bill.flops_per_token / leader.flops_per_token

@@ -47,6 +47,8 @@ class Bill:
     mfu: float | None
     seed_tokens: tuple[float | None, ...]
     tokens_per_s: float
+    hours_per_token: float
+    dollars_per_token: float
     gpus: int
     context: int | None
     params: float | None

@@ -9,6 +9,7 @@ import numpy as np
 from isocost.estimate import Estimate
 from isocost.hardware.catalogue import Gpu
 from isocost.planning.compare.noise import Noise, noise_of_means
+from isocost.units import SECONDS_PER_HOUR
 
 ASSUMED_SPEED_NOISE = 0.015
 """Standard deviation between timings, as a share: about that of "Wide or Deep?"."""
@@ -25,6 +26,13 @@ class ShapeSpeed:
     @property
     def mean(self) -> float:
         return fmean(self.repeats)
+
+    @property
+    def hours_per_token(self) -> float:
+        return 1 / (SECONDS_PER_HOUR * self.mean)
+
+    def dollars_per_token(self, price: float) -> float:
+        return self.hours_per_token * self.gpus * price
 
     def widened(self, bill: Estimate) -> Estimate:
         """Add a prediction's own error to hours or dollars. Independent errors add in squares."""
