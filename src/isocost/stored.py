@@ -10,7 +10,7 @@ from isocost.files import FilePath, input_file
 
 T = TypeVar("T")
 
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be"]
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be")
 _RULES = {
     "JSON": "JSON takes straight double quotes, and no comments or trailing commas.",
     "TOML": 'In TOML, text and numbers such as "1.3B" go in straight quotes.',
@@ -19,12 +19,12 @@ _RULES = {
 
 def text_encoding(content: bytes, path: FilePath) -> str:
     """The encoding of a file that begins with `content`."""
-    from charset_normalizer import from_bytes
+    import chardet
 
-    best = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if best is None:
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
         raise InputError(f"{path} is not text. Unpack it if it is compressed, or save it as UTF-8.")
-    return "utf-8-sig" if best.encoding == "utf_8" else best.encoding
+    return "utf-8" if found["encoding"] == "ascii" else found["encoding"]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -40,8 +40,8 @@ def read_settings(path: FilePath) -> dict[str, Any]:
     file = input_file(path)
     is_toml = file.suffix.lower() == ".toml"
     content = file.read_bytes()
-    text = content.decode(text_encoding(content, path), errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    encoding = text_encoding(content, path) if is_toml else json.detect_encoding(content)
+    text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     try:
         settings = (
             tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_without_repeats)
@@ -61,7 +61,7 @@ def syntax_error(path: FilePath, language: str, text: str, error: ValueError) ->
         return InputError(f"{path} is empty. Check the path.")
     place = re.search(r"line (\d+)", str(error))
     lines = text.split("\n", int(place[1]))[int(place[1]) - 1 :] if place else []
-    shown = f" That line is: {lines[0].strip()[:80]}" if lines and lines[0].strip() else ""
+    shown = f" That line is: {lines[0].strip()[:80]!r}" if lines and lines[0].strip() else ""
     return InputError(f"{path} is not valid {language}: {error}. {_RULES[language]}{shown}")
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -10,13 +11,11 @@ import pandas as pd
 
 from isocost.errors import InputError
 from isocost.runs.sheet import Array
+from isocost.runs.writing import unguarded
 from isocost.units import parse_quantity
 
 Kind = Literal["number", "count", "loss", "flag", "text"]
 """A count is whole. A loss is small, so a mark in it is never one of thousands."""
-
-FORMULA = re.compile(r"'*[=+\-@\t\r]")
-"""How text starts if a spreadsheet would run it, or if it has been guarded with a quote."""
 
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "tbd"))
 _RULE = re.compile(r"[-–—:= ]+")
@@ -39,7 +38,7 @@ class CellError(ValueError):
 
 
 def _parts(text: str) -> re.Match[str] | None:
-    bare = _FILLER.sub("", text).replace("−", "-").lower()
+    bare = _FILLER.sub("", unicodedata.normalize("NFKC", text)).replace("−", "-").lower()
     return _NUMBER.fullmatch(bare) if len(bare) <= _LONGEST_NUMBER else None
 
 
@@ -77,9 +76,8 @@ def _written_number(text: str, kind: Kind, mark: str | None, unit: float) -> flo
         elif mark is None and "," in digits and kind != "count":
             raise CellError("where the comma may mark thousands or decimals. Drop it, or use a dot")
     whole, _, fraction = digits.partition(mark or ".")
-    if not (whole.isdecimal() or not whole or _GROUPED.fullmatch(whole)) or fraction.strip(
-        "0123456789"
-    ):
+    is_sound = f"0{whole}".isdecimal() or _GROUPED.fullmatch(whole)
+    if not (is_sound and f"0{fraction}".isdecimal()):
         raise CellError("whose digits are not grouped in threes. Write it like 2.5 or 1,300,000")
     plain = f"{re.sub('[.,]', '', whole) or 0}.{fraction or 0}{exponent or ''}"
     if suffix in ("", "%"):
@@ -120,8 +118,8 @@ def _flag(cell: Any) -> bool | None:
 def _text(cell: Any) -> str | None:
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
-    text = str(cell).strip()
-    return text[1:] if text.startswith("'") and FORMULA.match(text) else text or None
+    text = unicodedata.normalize("NFC", str(cell).strip())
+    return unguarded(text) or None
 
 
 def read_cells(

@@ -22,7 +22,7 @@ def unstack_chart(sheet: Sheet) -> Sheet:
     """The same points with a row for each run and step."""
     axis, *series = (it for it in sheet.headers if it and not it.endswith(("__MIN", "__MAX")))
     matches = {axis: Match(axis, "number")} | {it: Match(it, "number") for it in series}
-    cells = read_columns(sheet, matches)
+    cells, _ = read_columns(sheet, matches)
     runs: dict[str, dict[str, str]] = {}
     for header in series:
         run, _, metric = header.rpartition(_JOINT)

@@ -20,8 +20,14 @@ _UNITS = {
     **{f"{times}1e{power}": 10.0**power for times in ("", "x") for power in range(3, 25)},
     **dict.fromkeys(("%", "pct", "percent"), 0.01),
 }
-_FLOP_PREFIXES = {"g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}
+_FLOP_UNITS = {
+    prefix + flops: unit
+    for prefix, unit in {"g": 1e9, "t": 1e12, "p": 1e15, "e": 1e18}.items()
+    for flops in ("flop", "flops")
+}
 _HARMLESS_REMARKS = re.compile(r"\d+|[ndcl]|total|count|tokens|nats|peak|gb|flops?")
+_ABOUT_EVALUATION = re.compile("eval|val|test")
+"""`eval/tokens` are not the tokens of training."""
 _SHORTEST_PART = 2
 _HEADERS_LISTED = 24
 
@@ -88,7 +94,9 @@ def listed(headers: Iterable[str]) -> str:
 def _readings(header: str) -> tuple[tuple[str, float, bool], ...]:
     """Each way to take a header: its words, its unit, and whether a prefix was dropped."""
     found = []
-    last_part = re.split(r"[/.]", header)[-1]
+    *prefixes, last_part = re.split(r"[/.]", header)
+    if prefixes and _ABOUT_EVALUATION.match(key(prefixes[0])):
+        last_part = header
     for text, is_part in {last_part: True, header: False}.items():
         spelt = words(text)
         if not spelt or (is_part and len(key(text)) < _SHORTEST_PART):
@@ -98,23 +106,26 @@ def _readings(header: str) -> tuple[tuple[str, float, bool], ...]:
         stem = "_".join(each for each in spelt[:-1] if each != "in")
         if spelt[-1] in _UNITS and (remark or len(stem) > 2):
             found.append((stem, _UNITS[spelt[-1]], is_part))
-        elif spelt[-1][1:] in ("flop", "flops") and spelt[-1][0] in _FLOP_PREFIXES:
-            in_flops = stem if remark else f"{stem}_flops".lstrip("_")
-            found.append((in_flops, _FLOP_PREFIXES[spelt[-1][0]], is_part))
+        elif stem and spelt[-1] in _FLOP_UNITS:
+            found.append((stem if remark else f"{stem}_flops", _FLOP_UNITS[spelt[-1]], is_part))
         elif remark and _HARMLESS_REMARKS.fullmatch(key(remark[2])):
             found.append(("_".join(words(remark[1])), 1.0, is_part))
     return tuple(found)
 
 
+def _takes_unit(column: Column, unit: float) -> bool:
+    return unit == 1 or column.kind in ("number", "count") or (column.kind == "loss" and unit < 1)
+
+
 @lru_cache(maxsize=65536)
 def _fit(column: Column, header: str) -> tuple[int, float] | None:
     """The best rank of a header for a column, with the unit that it then has."""
-    is_label = column.kind in ("text", "flag")
     fits = [
         (rank + 100 * (is_part and rank > 0), unit)
         for spelling, unit, is_part in _readings(header)
         # `optimizer.name` is not the name of the run.
-        if not (is_label and (unit != 1 or (is_part and spelling == "name")))
+        if not (is_part and spelling in ("name", "id"))
+        and _takes_unit(column, unit)
         and (rank := column.rank(spelling)) is not None
     ]
     return min(fits, default=None)
@@ -137,7 +148,7 @@ def find_header(name: str, headers: Sequence[str], source: str) -> str:
 
 def chosen_match(column: Column, header: str) -> Match:
     """A header that the user assigned. It keeps the unit that it states."""
-    units = [unit for _, unit, _ in _readings(header) if unit != 1]
+    units = [unit for _, unit, _ in _readings(header) if unit != 1 and _takes_unit(column, unit)]
     return Match(header, column.kind, units[0] if units else 1)
 
 

@@ -1,7 +1,7 @@
 """Rows gathered into runs: told apart, put in order of training, and named."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,8 @@ from isocost.runs.run_table import last_rows
 from isocost.runs.sheet import Array, Arrays
 from isocost.units import format_count
 
+RUN_ID, FILE = "<run>", "<file>"
+"""Columns that number each row's run and file while they are being read."""
 IDENTITY = ("params", "seed", "shape", "width", "layers", "budget")
 """Rows that differ in one of these are never one run."""
 SETTINGS = ("lr", "batch_tokens", "unique_tokens")
@@ -17,15 +19,17 @@ SETTINGS = ("lr", "batch_tokens", "unique_tokens")
 _FEW_ROWS = 6
 
 
-def group_ids(count: int, columns: Iterable[Array]) -> Array:
+def group_ids(count: int, columns: Sequence[Array]) -> Array:
     """A number for each row, from 0 in order of appearance, shared by rows that agree."""
-    ids = np.zeros(count, np.int64)
+    ids = np.zeros(count, np.int32)
     for column in columns:
-        codes, distinct = pd.factorize(column)
-        if len(distinct):
-            ids *= len(distinct) + 1
-            ids += codes
-            ids = pd.factorize(ids)[0]
+        samples = np.empty(ids.max() + 1, column.dtype)
+        samples[ids] = column
+        if (samples[ids] != column).any():
+            codes = pd.factorize(column)[0]
+            codes *= len(samples)
+            codes += ids
+            ids = pd.factorize(codes)[0].astype(np.int32)
     return ids
 
 
@@ -46,21 +50,21 @@ def fill_within(ids: Array, values: Array) -> Array:
 
 def _positions(arrays: Arrays) -> Array:
     """How far each row's run had come: in steps, tokens or FLOPs, else in rows."""
-    positions = np.arange(len(arrays["id"]), dtype=float)
+    positions = np.arange(len(arrays[RUN_ID]), dtype=float)
     has_loss = ~np.isnan(arrays["loss"])
     for name in ("flops", "tokens", "step"):
         if name in arrays:
-            lacking = np.bincount(arrays["id"], has_loss & np.isnan(arrays[name])) > 0
-            known = np.bincount(arrays["id"], ~np.isnan(arrays[name])) > 0
+            lacking = np.bincount(arrays[RUN_ID], has_loss & np.isnan(arrays[name])) > 0
+            known = np.bincount(arrays[RUN_ID], ~np.isnan(arrays[name])) > 0
             # A coarser measure with gaps is better than none.
             usable = known if name != "step" or "tokens" not in arrays else known & ~lacking
-            np.copyto(positions, arrays[name], where=usable[arrays["id"]])
+            np.copyto(positions, arrays[name], where=usable[arrays[RUN_ID]])
     return np.nan_to_num(positions, copy=False, nan=-1)
 
 
 def _sort(arrays: Arrays) -> Array:
     """Order by run, position and task. Returns which rows repeat the place of the row before."""
-    keys = [arrays["id"], _positions(arrays)]
+    keys = [arrays[RUN_ID], _positions(arrays)]
     if "task" in arrays:
         keys.append(pd.factorize(arrays["task"])[0])
     tied = np.ones(len(keys[0]) - 1, bool)
@@ -79,9 +83,11 @@ def order_curves(arrays: Arrays) -> int:
     repeats = _sort(arrays)
     for name in SETTINGS:
         if name in arrays and (swept := _swept(arrays, arrays[name], repeats)).any():
-            arrays["id"] = group_ids(len(swept), [arrays["id"], np.where(swept, arrays[name], 0)])
+            arrays[RUN_ID] = group_ids(
+                len(swept), [arrays[RUN_ID], np.where(swept, arrays[name], 0)]
+            )
             repeats = _sort(arrays)
-    ids = arrays["id"]
+    ids = arrays[RUN_ID]
     ends = last_rows(ids)
     lengths = np.diff(ends, prepend=-1)
     if "lr" in arrays:
@@ -93,7 +99,7 @@ def order_curves(arrays: Arrays) -> int:
 
 def _swept(arrays: Arrays, setting: Array, repeats: Array) -> Array:
     """The rows of groups in which a setting differs between runs, and is not a schedule."""
-    ids = arrays["id"]
+    ids = arrays[RUN_ID]
     changes = np.append(False, (np.abs(np.diff(setting)) > 0) & (ids[1:] == ids[:-1]))
     if not changes.any():
         return changes
@@ -123,7 +129,7 @@ def drop_unmeasured(arrays: Arrays) -> None:
     Where every row had a loss until some point and none after it, the run broke down there,
     so its last row stays. So does that of a run with no loss at all.
     """
-    blank, ids = np.isnan(arrays["loss"]), arrays["id"]
+    blank, ids = np.isnan(arrays["loss"]), arrays[RUN_ID]
     if blank.any():
         resumes = blank[:-1] & ~blank[1:] & (ids[1:] == ids[:-1])
         ends = last_rows(ids)
@@ -133,9 +139,9 @@ def drop_unmeasured(arrays: Arrays) -> None:
 
 def name_runs(arrays: Arrays, telling: Sequence[str], sources: Sequence[str]) -> int:
     """Give each run a name of its own. Returns how many had shared theirs with another."""
-    ends = last_rows(arrays["id"])
-    final = {name: arrays[name][ends] for name in (*telling, "source", "row") if name in arrays}
-    final["source"] = np.array(sources, object)[final["source"]]
+    ends = last_rows(arrays[RUN_ID])
+    final = {name: arrays[name][ends] for name in (*telling, FILE, "row") if name in arrays}
+    final[FILE] = np.array(sources, object)[final[FILE]]
     names = [
         f"row {row}" if name is None else name
         for name, row in zip(arrays["run"][ends], final["row"], strict=True)
@@ -172,7 +178,7 @@ def _details(final: Arrays, places: list[int]) -> list[str]:
 
 
 def _detail(name: str, value: object) -> str:
-    if name == "source":
+    if name == FILE:
         return str(value)
     if isinstance(value, float):
         return f"{name} {format_count(value) if value >= 1e5 else f'{value:g}'}"

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from isocost.errors import InputError
-from isocost.runs.curves import fill_within
+from isocost.runs.curves import FILE, RUN_ID, fill_within
 from isocost.runs.run_table import last_rows, row_shape
 from isocost.runs.sheet import Array, Arrays
 from isocost.runs.vocabulary import SHAPE_COLUMNS
@@ -63,7 +63,7 @@ def _positive(values: Array) -> Array:
 
 
 def _counts(arrays: Arrays) -> Array:
-    ends = last_rows(arrays["id"])
+    ends = last_rows(arrays[RUN_ID])
     sizes = {it.name: arrays[it.name][ends] for it in SHAPE_COLUMNS if it.name in arrays}
     stated = ~np.any([pd.isna(sizes[name]) for name in _FIX_A_COUNT], axis=0)
     counts = np.full(len(ends), np.nan)
@@ -77,7 +77,7 @@ def _counts(arrays: Arrays) -> Array:
 
 
 def _tokens_from_steps(arrays: Arrays) -> list[str]:
-    ids, step = arrays["id"], arrays["step"]
+    ids, step = arrays[RUN_ID], arrays["step"]
     notes = []
     if "tokens" in arrays:
         rate = fill_within(ids, arrays["tokens"] / _positive(step))
@@ -104,18 +104,18 @@ def refuse_impossible(arrays: Arrays, sources: Sequence[str]) -> None:
         if not wrong.any():
             return
         first = wrong.argmax()
-        numbers = np.sort(rows["row"][wrong & (rows["source"] == rows["source"][first])])
+        numbers = np.sort(rows["row"][wrong & (rows[FILE] == rows[FILE][first])])
         more = f" and {len(numbers) - _ROWS_NAMED} more" * (len(numbers) > _ROWS_NAMED)
         where = f"row{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_ROWS_NAMED]))}{more}"
         raise InputError(
-            f"In {sources[rows['source'][first]]}, {'every run' if wrong.all() else where}: {name} "
+            f"In {sources[rows[FILE][first]]}, {'every run' if wrong.all() else where}: {name} "
             f"(such as {rows[name][first]:g} in row {rows['row'][first]}) {problem}"
         )
 
     for name in ("params", "tokens", "step", "flops", "lr", "batch_tokens", "unique_tokens"):
         if name in arrays:
             refuse(arrays[name] < 0, arrays, name, "cannot be negative. Correct it.")
-    ends = last_rows(arrays["id"])
+    ends = last_rows(arrays[RUN_ID])
     final = {name: values[ends] for name, values in arrays.items()}
     params, tokens, flops = (
         _positive(final.get(name, np.full(len(ends), np.nan)))

@@ -11,19 +11,20 @@ from isocost.errors import InputError
 from isocost.runs.charts import is_chart, unstack_chart
 from isocost.runs.columns import listed, words
 from isocost.runs.curves import (
+    FILE,
     IDENTITY,
+    RUN_ID,
     SETTINGS,
     drop_unmeasured,
-    fill_within,
-    group_ids,
     name_runs,
     order_curves,
     select_rows,
 )
 from isocost.runs.derived import derive, refuse_impossible
 from isocost.runs.formats.opening import open_sheet
+from isocost.runs.joining import join_readings
 from isocost.runs.options import ReadOptions, RunSources
-from isocost.runs.reading import Reading, kept_names, read_sheet
+from isocost.runs.reading import Reading, read_sheet
 from isocost.runs.run_table import RunTable, Skipped, last_rows
 from isocost.runs.sheet import MAX_ROWS, Arrays, NoTableError, check_size
 from isocost.runs.sources import expand_sources
@@ -31,7 +32,6 @@ from isocost.runs.tables import frame_of
 from isocost.runs.vocabulary import is_run_header, loss_split
 from isocost.units import format_count, parse_optional
 
-MAX_RUNS = 1_000_000
 _NAMES_SHOWN = 5
 _HOW_TO_SUPPLY = {
     "params": "Give --params N for one model, or name the column with --column params=HEADER",
@@ -50,23 +50,24 @@ def load_runs(
     """Read runs. Every point has the columns in `need`; those in `keep` also tell runs apart."""
     if options.get("each_row_final") and options.get("one_run"):
         raise InputError("--each-row-final and --one-run contradict each other. Drop one.")
+    keep = [name for name in keep if name not in ("run", "row")]
     readings, notes = _read_all(sources, [*need, *keep], keep, options)
     notes += _apply_constants(readings, options)
     _refuse_mixed_losses(readings)
     names = [reading.sheet.name for reading in readings]
-    arrays = _joined(readings, keep, one_run=bool(options.get("one_run")))
+    arrays = join_readings(readings, keep, one_run=bool(options.get("one_run")))
     # Absurd cells may overflow, and are then refused by name.
     with np.errstate(all="ignore"):
         superseded = order_curves(arrays)
         notes += derive(arrays)
         drop_unmeasured(arrays)
         refuse_impossible(arrays, names)
-    _refuse_absent(arrays, readings, need, kept_names(keep))
-    renamed = name_runs(arrays, [*kept_names(keep), *IDENTITY, *SETTINGS], names)
+    _refuse_absent(arrays, readings, need, keep)
+    renamed = name_runs(arrays, [*keep, *IDENTITY, *SETTINGS], names)
     skipped = _drop_incomplete(arrays, need) + _unfinished(arrays)
     notes += _describe_curves(arrays, readings, superseded, renamed)
     warnings = [warning for reading in readings for warning in reading.warnings]
-    del arrays["id"], arrays["source"]
+    del arrays[RUN_ID], arrays[FILE]
     arrays["loss"][np.isinf(arrays["loss"])] = np.nan
     return RunTable(
         points=frame_of({"run": arrays["run"]} | arrays),
@@ -137,49 +138,15 @@ def _refuse_mixed_losses(readings: Sequence[Reading]) -> None:
         )
 
 
-def _joined(readings: Sequence[Reading], keep: Sequence[str], *, one_run: bool) -> Arrays:
-    """All the readings' rows, with `source` for the file of each and `id` for its run."""
-    lengths = [len(reading.arrays["row"]) for reading in readings]
-    kinds = {name: it.dtype for reading in readings for name, it in reading.arrays.items()}
-    arrays = {"source": np.arange(len(readings), dtype=np.int32).repeat(lengths)}
-    for name, dtype in kinds.items():
-        blank = None if dtype.kind == "O" else np.nan
-        parts = [
-            reading.arrays.pop(name) if name in reading.arrays else np.full(length, blank)
-            for reading, length in zip(readings, lengths, strict=True)
-        ]
-        arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts.pop()
-        if dtype.kind == "f" and name != "loss":
-            arrays[name][np.isinf(arrays[name])] = np.nan
-    count = sum(lengths)
-    if one_run:
-        arrays["run"][:] = readings[0].sheet.run
-    origins = pd.factorize(np.array([reading.sheet.origin for reading in readings], object))[0]
-    ids = group_ids(count, [(origins * (not one_run)).repeat(lengths), arrays["run"]])
-    alone = np.repeat([reading.each_row_is_a_run for reading in readings], lengths)
-    alone |= pd.isna(arrays["run"])
-    if alone.any():
-        check_size("The input", int(alone.sum()), MAX_RUNS, "rows that are each a run")
-        # In a table of tasks, a run has a row for each task.
-        own = arrays["tokens"] if {"task", "tokens"} <= arrays.keys() else np.arange(count)
-        ids = group_ids(count, [ids, np.where(alone, own, -1)])
-    for name in {"params", "width", "layers"} & arrays.keys():
-        arrays[name] = fill_within(ids, arrays[name])
-    telling = [name for name in (*IDENTITY, *kept_names(keep)) if name in arrays]
-    arrays["id"] = group_ids(count, [ids, *(arrays[name] for name in telling)])
-    check_size("The input", int(arrays["id"].max()) + 1, MAX_RUNS, "runs")
-    return arrays
-
-
 def _refuse_absent(
     arrays: Arrays, readings: Sequence[Reading], need: Sequence[str], keep: Sequence[str]
 ) -> None:
     known = {
-        name: np.bincount(arrays["source"], ~pd.isna(arrays[name]), len(readings)) > 0
+        name: np.bincount(arrays[FILE], ~pd.isna(arrays[name]), len(readings)) > 0
         for name in (*need, *keep)
         if name in arrays
     }
-    for place in pd.unique(arrays["source"]):
+    for place in pd.unique(arrays[FILE]):
         sheet = readings[place].sheet
         absent = [
             it for it in (*need, *keep) if it != "loss" and not (it in known and known[it][place])
@@ -203,16 +170,19 @@ def _drop_incomplete(arrays: Arrays, need: Sequence[str]) -> list[Skipped]:
     for name in need:
         if name == "loss":
             continue
-        values, ids = arrays[name], arrays["id"]
+        values, ids = arrays[name], arrays[RUN_ID]
         lacking = ~(values > 0) if name in ("params", "tokens") else pd.isna(values)
         if lacking.any():
             ends = last_rows(ids)
             ends = ends[lacking[ends]]
+            in_lost_run = np.isin(ids, ids[ends])
+            # The point at zero tokens, before any training, is dropped without remark.
+            rows = np.union1d(ends, np.flatnonzero(pd.isna(values) & ~in_lost_run))
             skipped += [
-                Skipped(int(arrays["row"][it]), arrays["run"][it], f"no {name}") for it in ends
+                Skipped(int(arrays["row"][it]), arrays["run"][it], f"no {name}") for it in rows
             ]
-            select_rows(arrays, ~lacking & ~np.isin(ids, ids[ends]))
-    if not len(arrays["id"]):
+            select_rows(arrays, ~lacking & ~in_lost_run)
+    if not len(arrays[RUN_ID]):
         raise InputError(f"No run has all of {', '.join(need)}. Fill in the blank cells.")
     return skipped
 
@@ -220,7 +190,7 @@ def _drop_incomplete(arrays: Arrays, need: Sequence[str]) -> list[Skipped]:
 def _unfinished(arrays: Arrays) -> list[Skipped]:
     if "finished" not in arrays:
         return []
-    ends = last_rows(arrays["id"])
+    ends = last_rows(arrays[RUN_ID])
     ends = ends[np.equal(arrays["finished"][ends], False)]
     return [Skipped(int(arrays["row"][end]), arrays["run"][end], "not finished") for end in ends]
 
@@ -237,7 +207,7 @@ def _describe_skipped(skipped: Sequence[Skipped]) -> list[str]:
 def _describe_curves(
     arrays: Arrays, readings: Sequence[Reading], superseded: int, renamed: int
 ) -> list[str]:
-    points, runs = len(arrays["id"]), len(last_rows(arrays["id"]))
+    points, runs = len(arrays[RUN_ID]), len(last_rows(arrays[RUN_ID]))
     notes = []
     if all(reading.each_row_is_a_run for reading in readings):
         return ["Each row is a finished run."] * ("task" not in arrays)

@@ -22,7 +22,7 @@ from isocost.runs.columns import (
 )
 from isocost.runs.curves import IDENTITY, group_ids
 from isocost.runs.options import ReadOptions
-from isocost.runs.sheet import Arrays, Sheet
+from isocost.runs.sheet import Array, Arrays, Sheet
 from isocost.runs.tables import read_columns
 from isocost.runs.vocabulary import (
     LOOSE_RUN_NAMES,
@@ -58,14 +58,19 @@ class Reading:
 def read_sheet(
     sheet: Sheet, need: Collection[str], keep: Sequence[str], options: ReadOptions
 ) -> Reading:
-    assigned, ignored = _assignments(sheet, keep, options)
+    assigned, ignored = _assignments(sheet, options)
+    extra = {
+        name: Match(find_header(name, sheet.headers, sheet.name), "text")
+        for name in keep
+        if name not in _COLUMNS
+    }
     warnings = []
     while True:
         columns = [column for column in RUN_COLUMNS if column.name not in ignored]
         try:
             matches = match_columns(columns, sheet.headers, sheet.name, assigned)
             _drop_unusable(matches, assigned, sheet.headers)
-            arrays = read_columns(sheet, matches)
+            arrays, remarks = read_columns(sheet, matches | extra)
             break
         except ColumnError as error:
             name = error.column
@@ -75,15 +80,13 @@ def read_sheet(
             # A column that nothing here depends on need not stop the reading.
             ignored.add(name)
             warnings.append(f"{name} was left out. {error}")
-    reading = Reading(sheet, arrays, matches, warnings=warnings)
+    reading = Reading(sheet, arrays, matches, warnings=warnings + remarks)
     _check_loss(reading)
     _read_state(arrays)
+    for name in {"shape", "task"} & arrays.keys():
+        arrays[name] = _in_one_case(arrays[name])
     _name_runs(reading, keep, options)
     return reading
-
-
-def kept_names(keep: Sequence[str]) -> list[str]:
-    return [name for name in keep if name not in ("run", "row")]
 
 
 def _column_flags(options: ReadOptions) -> Sequence[str]:
@@ -91,9 +94,7 @@ def _column_flags(options: ReadOptions) -> Sequence[str]:
     return [given] if isinstance(given, str) else given
 
 
-def _assignments(
-    sheet: Sheet, keep: Sequence[str], options: ReadOptions
-) -> tuple[dict[str, Match], set[str]]:
+def _assignments(sheet: Sheet, options: ReadOptions) -> tuple[dict[str, Match], set[str]]:
     """The columns that the user named, with the loss; and those that the user ruled out."""
     typed = {"loss": loss} if (loss := options.get("loss_column")) else {}
     for assignment in _column_flags(options):
@@ -111,9 +112,6 @@ def _assignments(
         for name, header in typed.items()
         if header
     }
-    for name in kept_names(keep):
-        if name not in _COLUMNS:
-            assigned[name] = Match(find_header(name, sheet.headers, sheet.name), "text")
     return assigned, typed.keys() - assigned.keys()
 
 
@@ -159,6 +157,14 @@ def _read_state(arrays: Arrays) -> None:
             arrays.setdefault(name, flags.astype(object)[codes])
 
 
+def _in_one_case(labels: Array) -> Array:
+    """`Deep` and `deep` are one label, spelt as it first appears."""
+    codes, distinct = pd.factorize(labels)
+    first: dict[str, str] = {}
+    spellings = [first.setdefault(label.casefold(), label) for label in distinct]
+    return np.array([*spellings, None], object)[codes]
+
+
 def _name_runs(reading: Reading, keep: Sequence[str], options: ReadOptions) -> None:
     arrays, sheet = reading.arrays, reading.sheet
     header = reading.matches["run"].header if "run" in arrays else None
@@ -178,9 +184,9 @@ def _name_runs(reading: Reading, keep: Sequence[str], options: ReadOptions) -> N
 def _holds_curves(reading: Reading, keep: Sequence[str]) -> bool:
     """Whether rows without a run's name are plainly points along the way, not finished runs."""
     arrays = reading.arrays
-    if "task" in arrays and "run" in arrays:
+    if "task" in arrays and "step" not in arrays:
         return False
-    models = [arrays[name] for name in ("run", *IDENTITY, *kept_names(keep)) if name in arrays]
+    models = [arrays[name] for name in ("run", *IDENTITY, *keep) if name in arrays]
     ids = group_ids(len(arrays["row"]), models)
     step = reading.matches.get("step")
     # `steps` is how long a run was, and `step` how far it has come.

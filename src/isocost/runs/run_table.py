@@ -51,4 +51,6 @@ def row_shape(row: Any) -> Shape | None:
         value = row.get(column.name)
         if value is not None and not math.isnan(value):
             sizes[column.name] = bool(value) if column.kind == "flag" else int(value)
+    if "experts" not in sizes:
+        sizes.pop("top_k", None)  # It is then a setting of sampling.
     return make_shape(**sizes) if {"width", "layers"} <= sizes.keys() else None

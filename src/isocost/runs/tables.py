@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from isocost.errors import InputError
-from isocost.runs.cells import FORMULA, read_cells
+from isocost.runs.cells import read_cells
 from isocost.runs.columns import Column as Column
 from isocost.runs.columns import (
     ColumnError,
@@ -23,7 +23,9 @@ from isocost.runs.columns import (
 from isocost.runs.formats.opening import open_sheet
 from isocost.runs.options import TableSource as TableSource
 from isocost.runs.sheet import MAX_ROWS, Array, Arrays, NoTableError, Sheet, check_size
+from isocost.runs.writing import csv_rows
 
+_LAST_ROWS = 3
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|average|mean|median):?", re.IGNORECASE)
 
 
@@ -60,7 +62,7 @@ def read_table(source: TableSource, columns: Sequence[Column]) -> TypedTable:
             f"{sheet.name} has no column for {listed(absent or (it.name for it in columns))}. "
             f"Its columns are: {listed(sheet.headers)}. Add or rename one."
         )
-    found = read_columns(sheet, matches)
+    found, notes = read_columns(sheet, matches)
     arrays = {"row": found["row"]}
     for column in columns:
         blank = None if column.kind in ("flag", "text") else np.nan
@@ -71,7 +73,7 @@ def read_table(source: TableSource, columns: Sequence[Column]) -> TypedTable:
         name=sheet.name,
         frame=frame_of(arrays),
         headers={name: match.header for name, match in matches.items()},
-        notes=(*sheet.notes, *[f"In {sheet.name}, {', '.join(renamed)}."] * bool(renamed)),
+        notes=(*sheet.notes, *notes, *[f"In {sheet.name}, {', '.join(renamed)}."] * bool(renamed)),
         counts=frozenset(column.name for column in columns if column.kind == "count"),
     )
 
@@ -89,14 +91,18 @@ def frame_of(arrays: Arrays) -> pd.DataFrame:
     return pd.DataFrame(columns, copy=False)
 
 
-def read_columns(sheet: Sheet, matches: Mapping[str, Match]) -> Arrays:
-    """`row` and the matched columns, without empty rows, remarks, totals and repeated headers."""
-    headers = list(dict.fromkeys(match.header for match in matches.values()))
+def read_columns(sheet: Sheet, matches: Mapping[str, Match]) -> tuple[Arrays, list[str]]:
+    """`row` and the matched columns of the rows that are data, and notes on the other rows."""
+    # The first column is where a remark or a total shows itself.
+    headers = list(dict.fromkeys([*sheet.headers[:1], *(it.header for it in matches.values())]))
     text = {match.header for match in matches.values() if match.kind == "text"}
     arrays: Arrays = {}
-    count = 0
+    count, notes = 0, []
     for block in sheet.blocks(headers, text):
-        typed = _read_block(sheet, block, matches)
+        typed, totals = _read_block(sheet, block, matches)
+        notes += [
+            f"Row {row} of {sheet.name} sums up the others. It was left out." for row in totals
+        ]
         start, count = count, count + len(typed["row"])
         check_size(sheet.name, count, MAX_ROWS, "rows")
         for name, values in typed.items():
@@ -105,65 +111,65 @@ def read_columns(sheet: Sheet, matches: Mapping[str, Match]) -> Arrays:
             arrays[name][start:] = values
     if not count:
         raise NoTableError(f"{sheet.name} has no rows of values. Check the file.")
-    return arrays
+    return arrays, notes
 
 
-def _read_block(sheet: Sheet, block: pd.DataFrame, matches: Mapping[str, Match]) -> Arrays:
+def _read_block(
+    sheet: Sheet, block: pd.DataFrame, matches: Mapping[str, Match]
+) -> tuple[Arrays, list[int]]:
     arrays, faults = {"row": block.index.to_numpy(np.int64)}, {}
-    has_value = np.zeros(len(block), bool)
     has_number = np.zeros(len(block), bool)
     for name, match in matches.items():
-        values, faults[name] = read_cells(
-            block[match.header], match.kind, sheet.decimal_mark, match.unit
-        )
-        arrays[name] = values
-        present = ~pd.isna(values)
-        has_value |= present
-        if values.dtype != object:
-            has_number |= present
-    wanted = has_value
+        cells = block[match.header]
+        arrays[name], faults[name] = read_cells(cells, match.kind, sheet.decimal_mark, match.unit)
+        if arrays[name].dtype != object:
+            has_number |= ~np.isnan(arrays[name])
     if has_number.any():
-        wanted = _without_remarks(block, has_number)
+        totals = _totals(block, np.flatnonzero(has_number)[-_LAST_ROWS:])
+        is_data = _are_data(block, has_number)
+        is_data[totals] = False
+    else:
+        totals, is_data = [], block.notna().to_numpy().any(axis=1)
     for name, problems in faults.items():
-        for position, problem in problems.items():
-            if wanted[position] or not has_value.any():
-                header = matches[name].header
-                raise ColumnError(
-                    name,
-                    f"In {sheet.name}, row {arrays['row'][position]}, {header} is "
-                    f"{str(block[header].iloc[position])[:60]!r}, {problem}.",
-                )
-    return arrays if wanted.all() else {name: values[wanted] for name, values in arrays.items()}
+        for position in filter(is_data.__getitem__, problems):
+            header = matches[name].header
+            raise ColumnError(
+                name,
+                f"In {sheet.name}, row {arrays['row'][position]}, {header} is "
+                f"{str(block[header].iloc[position])[:60]!r}, {problems[position]}.",
+            )
+    kept = arrays if is_data.all() else {name: it[is_data] for name, it in arrays.items()}
+    return kept, arrays["row"][totals].tolist()
 
 
-def _without_remarks(block: pd.DataFrame, has_number: Array) -> Array:
-    """The rows that are data. A remark fills one cell, and a total is among the last rows."""
-    wanted = has_number.copy()
-    doubtful = np.union1d(np.flatnonzero(~has_number), np.flatnonzero(has_number)[-3:])
-    cells = block.iloc[doubtful].to_numpy(object)
-    for position, row in zip(doubtful, cells, strict=True):
-        written = [str(cell).strip() for cell in row if not pd.isna(cell) and str(cell).strip()]
-        if has_number[position]:
-            wanted[position] = not any(map(_SUMMARY.fullmatch, written))
-        else:
-            is_remark = len(written) < 2 or written[0].startswith("#")
-            is_header = sum(cell.lstrip("\ufeff") in block.columns for cell in written) > 1
-            is_rule = not any(character.isalnum() for character in "".join(written))
-            wanted[position] = not (is_remark or is_header or is_rule)
-    return wanted
+def _totals(block: pd.DataFrame, last: Array) -> list[int]:
+    """Those of the last rows that have a label such as `Total`, which no other row has."""
+    return [
+        position
+        for position, row in zip(last, block.iloc[last].to_numpy(object), strict=True)
+        if any(
+            isinstance(cell, str)
+            and _SUMMARY.fullmatch(cell.strip())
+            and block.iloc[:, column].eq(cell).sum() == 1
+            for column, cell in enumerate(row)
+        )
+    ]
 
 
-def _written(cell: Any) -> str:
-    if isinstance(cell, str):
-        return f"'{cell}" if FORMULA.match(cell) else cell
-    if pd.isna(cell):
-        return ""
-    if isinstance(cell, bool | np.bool_):
-        return str(cell).lower()
-    return str(cell).removesuffix(".0")
+def _are_data(block: pd.DataFrame, has_number: Array) -> Array:
+    """A row without a number may be empty, a remark, a rule or the header again."""
+    is_data = has_number.copy()
+    if has_number.all():
+        return is_data
+    doubtful = np.flatnonzero(~has_number & (block.notna().to_numpy().sum(axis=1) > 1))
+    for position, row in zip(doubtful, block.iloc[doubtful].to_numpy(object), strict=True):
+        texts = (str(cell).strip("\ufeff ") for cell in row if pd.isna(cell) is not True)
+        written = [text for text in texts if text.strip("-:=")]
+        is_remark = len(written) < 2 or written[0].startswith("#")
+        is_data[position] = not is_remark and sum(it in block.columns for it in written) < 2
+    return is_data
 
 
 def csv_text(frame: pd.DataFrame) -> str:
-    """CSV that `read_table` reads back unchanged, and in which a spreadsheet runs no formula."""
-    cells = pd.DataFrame(frame.to_numpy(object), dtype=object).map(_written)
-    return cells.to_csv(index=False, header=list(map(_written, frame.columns)), lineterminator="\n")
+    """`csv_rows` for a DataFrame."""
+    return csv_rows(frame.columns, np.where(frame.isna(), np.array(None), frame.astype(object)))

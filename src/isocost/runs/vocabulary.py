@@ -31,6 +31,9 @@ SHAPE_COLUMNS = (
     Column("kv_heads", "count", _names("n_kv_heads num_kv_heads num_key_value_heads")),
     Column("head_dim", "count", _names("d_head head_size")),
     Column("vocab", "count", _names("vocab_size vocabulary vocabulary_size")),
+    Column("experts", "count", _names("num_experts num_local_experts")),
+    Column("top_k", "count", preferred=_names("num_experts_per_tok")),
+    Column("qk_norm", "flag"),
     Column("gated", "flag"),
     Column("tied", "flag", _names("tie_word_embeddings tied_embeddings")),
 )
@@ -105,7 +108,9 @@ _PLAIN = frozenset(
     _names("loss losses final last lm ce nll xent cross entropy crossentropy nats out per token")
 )
 _OTHER_LOSS = frozenset(
-    _names("aux z scale scaler std stderr var weight coef coeff task downstream bpb balancing fn")
+    _names(
+        "aux z scale scaler std stderr var weight weights coef coeff task downstream bpb balancing fn"
+    )
 )
 
 
@@ -147,7 +152,7 @@ def loss_candidates(headers: Sequence[str]) -> list[str]:
 
 def _preference(header: str) -> int:
     spelt = _loss_words(header)
-    is_plain = spelt <= _PLAIN | _VALIDATION | _TRAINING | {"l"}
+    is_plain = spelt <= _PLAIN | _VALIDATION | _TRAINING
     split = loss_split(header)
     if split == "validation":
         return 0 if is_plain else 1

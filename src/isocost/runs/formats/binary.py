@@ -74,7 +74,9 @@ def _worksheets(path: Path, name: str) -> dict[str, list[list[Any]]]:
                 check_size(name, _spanned_cells(archive), MAX_HELD_CELLS // 10, "cells")
         workbook = CalamineWorkbook.from_filelike(stream)
         return {
-            title: workbook.get_sheet_by_name(title).to_python(skip_empty_area=False)
+            title: workbook.get_sheet_by_name(title, load_merged_cells=False).to_python(
+                skip_empty_area=False
+            )
             for title in workbook.sheet_names
         }
 

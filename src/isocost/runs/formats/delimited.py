@@ -26,6 +26,7 @@ from isocost.runs.sheet import (
 
 _SEPARATORS = ",;\t| "
 _NAMES_THAT_SETTLE_IT = 3
+_LINES_SAMPLED = 2 * MAX_TITLE_ROWS
 _CELLS_SAMPLED = 400
 _CELLS_PER_BLOCK = 1_000_000
 
@@ -53,7 +54,7 @@ def _find_header(lines: Sequence[str], recognises: Recogniser) -> _Header | None
         for row, cells in enumerate(islice(reader, MAX_TITLE_ROWS), 1):
             # Prose has spaces too, so a header that they separate must be mostly known names.
             score = header_score(cells[:MAX_COLUMNS], recognises)
-            if separator == " " and (best and best.score[0] > 1 or 2 * score[0] < len(cells)):
+            if separator == " " and ((best and best.score[0] > 1) or 2 * score[0] < len(cells)):
                 continue
             if score[1] and (best is None or score > best.score):
                 best = _Header(score, separator, cells, row, reader.line_num)
@@ -79,7 +80,7 @@ class _Body(io.TextIOBase):
 
 
 def delimited_sheet(file: TextFile, recognises: Recogniser) -> Sheet:
-    lines = list(islice(io.StringIO(file.head), 2 * MAX_TITLE_ROWS))
+    lines = [line + "\n" for line in file.head.split("\n", _LINES_SAMPLED)[:_LINES_SAMPLED]]
     try:
         header = _find_header(lines, recognises)
         if header is None:

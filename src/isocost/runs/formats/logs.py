@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from isocost.runs.formats.text import TextFile
-from isocost.runs.sheet import MAX_ROWS, Array, Sheet, check_size, sheet_of_series
+from isocost.runs.sheet import Array, Sheet, sheet_of_series
 from isocost.units import parse_quantity
 
 _STEP = r"(\d{1,12})"
@@ -120,7 +120,7 @@ def log_sheet(file: TextFile, form: LogFormat) -> Sheet:
 
 def _read_series(file: TextFile, form: LogFormat) -> dict[str, tuple[Array, Array]]:
     found: dict[str, list[Array]] = {}
-    count, last_line = 0, ""
+    last_line = ""
     for block in file.blocks():
         # One pattern spans two lines. A point that is found twice does no harm.
         text = last_line + block
@@ -128,7 +128,5 @@ def _read_series(file: TextFile, form: LogFormat) -> dict[str, tuple[Array, Arra
         for name, pattern in form.series.items():
             if pairs := re.findall(pattern, text + "\n"):
                 found.setdefault(name, []).append(np.array(pairs, float))
-        count += block.count("\n")
-        check_size(file.name, count, MAX_ROWS, "lines")
     joined = {name: np.concatenate(blocks) for name, blocks in found.items()}
     return {name: (pairs[:, 0], pairs[:, 1]) for name, pairs in joined.items()}

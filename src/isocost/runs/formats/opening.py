@@ -20,7 +20,7 @@ from isocost.runs.sheet import MAX_FILE_BYTES, NoTableError, Recogniser, Sheet, 
 EXAMPLE_PREFIX = "example:"
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_JSON_START = re.compile(r"\s*(\{|\[\s*[{\[\]])")
+_JSON_START = re.compile(r"(?:(?://|#|```).*\n){0,9}\s*(?:\{\s*[\"'}]|\[\s*[{\[\]])")
 
 
 def _path(source: str | Path) -> Path:

@@ -152,7 +152,7 @@ def _records(document: Any, name: str, recognises: Recogniser) -> list[Record]:
 def _points(records: list[Record], name: str, recognises: Recogniser) -> Iterator[Record]:
     """A record that holds a list of records, or lists of values, stands for that many rows."""
     cells = 0
-    for record in records:
+    for place, record in enumerate(records, 1):
         lists = {key: value for key, value in record.items() if isinstance(value, list) and value}
         tables = {
             key: rows
@@ -178,6 +178,8 @@ def _points(records: list[Record], name: str, recognises: Recogniser) -> Iterato
         if len(records) == 1:
             # What describes a whole table, such as its name, does not name each row's run.
             shared.pop("name", None)
+        else:
+            shared.setdefault("id", f"run {place}")
         yield from _points([shared | row for row in rows], name, recognises)
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TextIO
 
-from isocost.runs.sheet import NoTableError, check_size
+from isocost.runs.sheet import MAX_ROWS, NoTableError, check_size
 from isocost.stored import text_encoding
 
 MAX_LINE_CHARACTERS = 8_000_000
-_HEAD_BYTES = 1 << 20
+_HEAD_BYTES = 1 << 22
 _BLOCK_CHARACTERS = 1 << 22
 
 
@@ -36,11 +37,12 @@ class TextFile:
 def open_text(path: Path, name: str) -> TextFile:
     with path.open("rb") as stream:
         start = stream.read(_HEAD_BYTES)
-    end = len(start)
-    while len(start) == _HEAD_BYTES and end and start[end - 1] >= 0x80:
-        end -= 2  # Not in the middle of a character.
-    encoding = text_encoding(start[:end], name)
-    head = start[:end].decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        if path.stat().st_size > MAX_ROWS:
+            blocks = chain([start], iter(lambda: stream.read(_HEAD_BYTES), b""))
+            for lines in accumulate(block.count(b"\n") for block in blocks):
+                check_size(name, lines, MAX_ROWS, "lines")
+    encoding = text_encoding(start, name)
+    head = start.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     if not head.strip():
         raise NoTableError(f"{name} is empty. Check the path.")
     return TextFile(path, name, encoding, head)
