@@ -10,7 +10,6 @@ import pandas as pd
 from isocost.estimate import Estimate
 from isocost.runs.journal import read_journal
 from isocost.runs.tables import csv_text
-from isocost.runs.vocabulary import SHAPE_COLUMNS
 from isocost.studies.folder import write_if_changed
 from isocost.studies.tasks import BENCH_TABLE, Role, Task, families
 from isocost.training.execution import Execution
@@ -43,7 +42,7 @@ def _final_row(task: Task, run: TrainedRun, *, repeats: bool) -> Row:
         "budget": task.isoflop_budget,
         "unique_tokens": min(run.unique_tokens, recipe.trained_tokens) if repeats else None,
         "params_non_embedding": shape.non_embedding_params,
-        **{column.name: getattr(shape, column.name) for column in SHAPE_COLUMNS},
+        **shape.to_dict(),
         "context": recipe.data.context,
         "lr": recipe.optimizer.lr,
         "batch_tokens": recipe.batch_tokens,
