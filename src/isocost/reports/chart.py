@@ -58,6 +58,15 @@ class Chart:
         return self.to_svg()
 
 
+@dataclass(frozen=True)
+class Figure:
+    """A number that a page shows large, under its answer."""
+
+    label: str
+    value: str
+    detail: str
+
+
 def slug(title: str) -> str:
     """A title as the name of a file."""
     return "-".join(re.findall(r"[a-z0-9]+", title.lower()))[:60] or "table"

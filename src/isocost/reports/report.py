@@ -4,14 +4,14 @@ import base64
 import hashlib
 import html
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from isocost.files import FilePath, write_output
 from isocost.reports.assets import page_script, page_style, templates
-from isocost.reports.chart import Chart, slug
+from isocost.reports.chart import Chart, Figure, slug
 from isocost.reports.charts.catalogue import charts_of
 from isocost.reports.drawing.spec import vega_spec
 from isocost.reports.sheet import Sheet
@@ -25,6 +25,7 @@ class Report:
     """The answer, then charts, evidence, assumptions, and the command that made it."""
 
     summary: Summary
+    figures: tuple[Figure, ...]
     charts: Mapping[str, Chart]
     warnings: tuple[str, ...]
     command: str
@@ -67,9 +68,13 @@ class Report:
     def _repr_html_(self) -> str:
         # In a frame, the page's styles and the notebook's leave each other alone.
         page = html.escape(self.to_html())
-        return f'<iframe title="Report" srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+        style = "width:100%;height:48rem;border:0"
+        return f'<iframe title="Report" srcdoc="{page}" style="{style}"></iframe>'
 
 
-def make_report(result: Result) -> Report:
-    charts = {chart.name: chart for chart in charts_of(result)}
-    return Report(result.summary(), charts, result.warnings, result.command)
+def make_report(result: Result, overlay: Sequence[object] = ()) -> Report:
+    """`overlay` holds more laws for the charts of a plan or a fit."""
+    shown = charts_of(result, overlay)
+    figures = tuple(each for each in shown if isinstance(each, Figure))
+    charts = {each.name: each for each in shown if isinstance(each, Chart)}
+    return Report(result.summary(), figures, charts, result.warnings, result.command)

@@ -5,9 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isocost.shapes.arrays import FloatArray
-from isocost.units import HOURS_PER_DAY, SECONDS_PER_HOUR, format_count, format_scientific
+from isocost.units import (
+    HOURS_PER_DAY,
+    SECONDS_PER_HOUR,
+    format_count,
+    format_dollars,
+    format_hours,
+    format_scientific,
+)
 
 _MOST_TICKS = 6
 _MARGIN = 0.05
@@ -18,14 +26,16 @@ _HOURS_IN = {"days": HOURS_PER_DAY, "h": 1, "min": 1 / 60, "s": 1 / SECONDS_PER_
 @dataclass(frozen=True)
 class Unit:
     show: Callable[[float], str]
+    tick: Callable[[float], str] | None = None
+    """How a round value is shown, if not as any other."""
     size: float = 1
     """Ticks are round multiples of this."""
 
 
-COUNT = Unit(lambda number: format_count(number, 4))
+COUNT = Unit(format_count, lambda number: format_count(number, 4))
 NUMBER = Unit(lambda number: f"{number:.4g}")
 SCIENTIFIC = Unit(format_scientific)
-DOLLARS = Unit(lambda dollars: f"${format_count(dollars, 4)}")
+DOLLARS = Unit(format_dollars, lambda dollars: f"${format_count(dollars, 4)}")
 PERCENT = Unit(lambda share: f"{100 * share:.3g}%")
 CHANGE = Unit(lambda share: f"{100 * share:+.3g}%" if share else "0%")
 
@@ -35,11 +45,11 @@ def duration(longest_hours: float) -> Unit:
     name = next((name for name, size in _HOURS_IN.items() if longest_hours >= 4 * size), "s")
     size = _HOURS_IN[name]
 
-    def show(hours: float) -> str:
+    def tick(hours: float) -> str:
         text = f"{format_count(hours / size)} {name}"
         return "1 day" if text == "1 days" else text
 
-    return Unit(show, size)
+    return Unit(format_hours, tick, size)
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,9 @@ class Axis:
     def show(self, value: float) -> str:
         return self.names[round(value)] if self.names else self.unit.show(value)
 
+    def admits(self, values: FloatArray) -> NDArray[np.bool_]:
+        return values.clip(self.low, self.high) == values
+
     def fitted(self, values: FloatArray) -> Scale:
         if self.names:
             ends = (-0.5, len(self.names) - 0.5)
@@ -82,7 +95,8 @@ class Axis:
             find = _log_ticks if self.log else _linear_ticks
             ticks = find(ends[0] / self.unit.size, ends[1] / self.unit.size) * self.unit.size
         first, last = ends[::-1] if self.reverse else ends
-        return Scale(first, last, self.log, {tick: self.show(tick) for tick in ticks.tolist()})
+        show = self.show if self.names else self.unit.tick or self.show
+        return Scale(first, last, self.log, {tick: show(tick) for tick in ticks.tolist()})
 
     def _ends(self, values: FloatArray) -> tuple[float, float]:
         given = [end for end in (self.low, self.high) if end is not None]
@@ -102,10 +116,13 @@ def _linear_ticks(low: float, high: float) -> FloatArray:
 
 
 def _log_ticks(low: float, high: float) -> FloatArray:
-    if high < 6 * low:
+    if high < 4 * low:
         return _linear_ticks(low, high)
     powers = np.arange(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1.0)
-    choices = [np.outer(10**powers, digits).ravel() for digits in ((1, 2, 5), (1, 3))]
+    choices = [
+        np.outer(10**powers, digits).ravel()
+        for digits in ((1, 1.5, 2, 3, 5, 7), (1, 2, 3, 5), (1, 2, 5), (1, 3))
+    ]
     choices += [10 ** powers[powers % every == 0] for every in range(1, len(powers))]
     in_view = (ticks[(low <= ticks) & (ticks <= high)] for ticks in choices)
     return next(ticks for ticks in in_view if len(ticks) <= _MOST_TICKS + 1)

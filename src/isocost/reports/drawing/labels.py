@@ -32,8 +32,6 @@ class Label:
     across: float
     up: float
     colour: str
-    clear_of_line: bool = False
-    """Whether it must sit above or below its point, through which a line passes."""
 
 
 def shortened(text: str) -> str:
@@ -44,27 +42,46 @@ def text_pixels(text: str) -> float:
     return _LETTER_PIXELS * len(text)
 
 
-def place(labels: Sequence[Label], widths: FloatArray, height: float) -> list[dict[str, object]]:
-    """Each label in turn takes the first place that is free at all `widths`, or is left out."""
+def place(
+    labels: Sequence[Label], ink: FloatArray, widths: FloatArray, height: float, overhang: float
+) -> list[dict[str, object]]:
+    """Each label takes the free place that hides least, or is left out if none is free.
 
-    def box(
-        label: Label, dx: float, dy: float, half_width: float, half_height: float
-    ) -> FloatArray:
-        x, y = label.across * widths + dx, (1 - label.up) * height + dy + 0 * widths
-        return np.array([x - half_width, y - half_height, x + half_width, y + half_height])
+    A place must be free at all `widths`, and end within `overhang` pixels to the right of the
+    plot. `ink` holds points along the marks: (across, up), in shares.
+    """
 
-    taken = [box(each, 0, 0, _DOT_RADIUS, _DOT_RADIUS) for each in labels]
+    def pixels(across: FloatArray, up: FloatArray) -> FloatArray:
+        """(x and y, ..., widths)."""
+        return np.array(np.broadcast_arrays(across[:, None] * widths, (1 - up[:, None]) * height))
+
+    anchors = pixels(*np.array([(it.across, it.up) for it in labels]).reshape(-1, 2).T)
+    starts, stops = anchors - _DOT_RADIUS, anchors + _DOT_RADIUS
+    inked, edges = pixels(*ink), np.array([widths + overhang, 0 * widths + height])[:, None]
+    offsets = np.array([place[1:] for place in _PLACES]).T[..., None]
+    to_the_left = np.array([[_SHARE_TO_THE_LEFT[align], 0.5] for align, *_ in _PLACES]).T[..., None]
     placed: list[dict[str, object]] = []
-    for label in labels:
-        text, others = shortened(label.text), np.array(taken)
-        length = text_pixels(text)
-        for align, dx, dy in _PLACES:
-            centre = dx + (0.5 - _SHARE_TO_THE_LEFT[align]) * length
-            spot = box(label, centre, dy, length / 2, FONT_PIXELS / 2 + 0.5)
-            inside = (spot[:2] >= 0).all() and (spot[2] <= widths).all() and spot[3, 0] <= height
-            clash = ((spot[:2] < others[:, 2:]) & (spot[2:] > others[:, :2])).all(axis=1).any()
-            if inside and not clash and (dy or not label.clear_of_line):
-                taken.append(spot)
-                placed.append({**vars(label), "text": text, "align": align, "dx": dx, "dy": dy})
-                break
+    for index, label in enumerate(labels):
+        text = shortened(label.text)
+        size = np.array([text_pixels(text), FONT_PIXELS + 1])[:, None, None]
+        start = anchors[:, [index]] + offsets - to_the_left * size
+        stop = start + size
+        free = ((start >= 0) & (stop <= edges)).all(axis=(0, 2))
+        free &= _overlaps(start, stop, starts, stops) == 0
+        if free.any():
+            best = int(np.where(free, _overlaps(start, stop, inked, inked), np.inf).argmin())
+            starts, stops = (
+                np.append(starts, start[:, [best]], 1),
+                np.append(stops, stop[:, [best]], 1),
+            )
+            spot = dict(zip(("align", "dx", "dy"), _PLACES[best], strict=True))
+            placed.append(vars(label) | spot | {"text": text})
     return placed
+
+
+def _overlaps(
+    start: FloatArray, stop: FloatArray, starts: FloatArray, stops: FloatArray
+) -> FloatArray:
+    """For each box of the first kind, how many of the second it overlaps, over all widths."""
+    touching = (start[:, :, None] < stops[:, None]) & (stop[:, :, None] > starts[:, None])
+    return (touching[0] & touching[1]).sum(axis=(1, 2))

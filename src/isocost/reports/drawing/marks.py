@@ -18,7 +18,7 @@ from isocost.reports.drawing.layers import (
     Rules,
     Span,
 )
-from isocost.reports.drawing.styles import FAINT, GREY, INK
+from isocost.reports.drawing.styles import INK, LEGIBLE
 from isocost.shapes.arrays import FloatArray
 
 Json = dict[str, Any]
@@ -28,6 +28,7 @@ _MOST_DOTS = 1500
 _MOST_TIPS = 400
 _FAR_OUTSIDE = 20
 _HATCH_PIXELS = 8
+_INK_POINTS = 80
 
 
 def coordinates(layer: Layer) -> dict[str, FloatArray]:
@@ -63,15 +64,27 @@ class Placed:
         if isinstance(layer, Rules | Boxes):
             x, y = self.shares["x2"], self.shares["y2"]
         if isinstance(layer, Line | Rules) and layer.label:
-            colour = GREY if layer.style.colour == FAINT else layer.style.colour
-            return [
-                Label(layer.label, x[i], y[i], colour, clear_of_line=True) for i in in_view[-1:]
-            ]
+            colour = LEGIBLE.get(layer.style.colour, layer.style.colour)
+            return [Label(layer.label, x[i], y[i], colour) for i in in_view[-1:]]
         if isinstance(layer, Boxes):
             y = (self.shares["y"] + y) / 2
         if isinstance(layer, Dots | Boxes) and layer.labels:
             return [Label(layer.labels[i], x[i], y[i], INK) for i in in_view if layer.labels[i]]
         return []
+
+    def ink(self) -> FloatArray:
+        """Points along the marks, (across, up), which labels keep off where they can."""
+        points = np.array([self.shares["x"], self.shares["y"]])
+        if isinstance(self.layer, Rules | Boxes):
+            ends = np.array([self.shares["x2"], self.shares["y2"]])
+            points = np.linspace(points, ends, _INK_POINTS // 2, axis=-1).reshape(2, -1)
+        elif isinstance(self.layer, Line) and points.size:
+            count = points.shape[1]
+            along = np.linspace(0, count - 1, _INK_POINTS)
+            points = np.array([np.interp(along, range(count), each) for each in points])
+        elif not isinstance(self.layer, Dots):
+            return np.empty((2, 0))
+        return points[:, :: 1 + points.shape[1] // (5 * _INK_POINTS)]
 
     def rows(self, plot: Plot) -> list[Json]:
         """Where a line breaks, the row is empty."""

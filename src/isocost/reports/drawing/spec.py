@@ -5,17 +5,20 @@ data thinned. The page sets the signal `room` to the pixels that the chart may b
 """
 
 import textwrap
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from isocost.reports.drawing.axes import Scale
 from isocost.reports.drawing.labels import FONT_PIXELS, place, shortened, text_pixels
-from isocost.reports.drawing.layers import Band, Boxes, Dots, Hatch, Layer, Plot
+from isocost.reports.drawing.layers import Band, Boxes, Dots, Hatch, Layer, Plot, Span
 from isocost.reports.drawing.marks import Json, Placed, constants, coordinates
 from isocost.reports.drawing.styles import FAINT, GREY, INK
 
 SAVED_PIXELS = 640
 _ROOMS = np.array([300, 420, SAVED_PIXELS, 1100])
+_SAVED_PADDING = 12
 _RIGHT_MARGIN = 20
 _MOST_IN_LEGEND = 16
 _FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
@@ -42,21 +45,23 @@ _CONFIG = {
 
 
 def vega_spec(plot: Plot, title: str) -> Json:
-    scales = {"x": plot.x.fitted(_framed(plot, "x")), "y": plot.y.fitted(_framed(plot, "y"))}
+    scales = _scales(plot)
     ticks = {name: list(map(shortened, scale.ticks.values())) for name, scale in scales.items()}
     left = max(map(text_pixels, ticks["y"]), default=0) + 8
     layers = [Placed.on(layer, scales) for layer in plot.layers]
     labels = [label for layer in reversed(layers) for label in layer.labels()]
     data = {f"layer{index}": layer.rows(plot) for index, layer in enumerate(layers)}
     marks = [layer.mark(name) for layer, name in zip(layers, data, strict=True)]
-    data["labels"] = place(labels, _ROOMS - left - _RIGHT_MARGIN, plot.height)
-    keys = list({it.name: it for it in plot.layers if it.name}.values())[:_MOST_IN_LEGEND]
+    ink = np.concatenate([np.empty((2, 0)), *(layer.ink() for layer in layers if labels)], axis=1)
+    data["labels"] = place(labels, ink, _ROOMS - left - _RIGHT_MARGIN, plot.height, _RIGHT_MARGIN)
+    named = {layer.name: layer for layer in plot.layers if layer.name}
+    keys = data["keys"] = list(map(_key, named.values()))[:_MOST_IN_LEGEND]
     return {
         "$schema": "https://vega.github.io/schema/vega/v6.json",
         "description": f"{title}: {plot.y.title} against {plot.x.title}",
         "title": {"text": textwrap.wrap(title, 75)},
         "background": "white",
-        "padding": 2,
+        "padding": _SAVED_PADDING,
         "height": plot.height,
         "signals": [
             {"name": "room", "value": SAVED_PIXELS},
@@ -67,7 +72,7 @@ def vega_spec(plot: Plot, title: str) -> Json:
             {"name": "x", "domain": [0, 1], "range": "width"},
             {"name": "y", "domain": [0, 1], "range": "height"},
             *(_lookup(f"{name}Ticks", _spots(scales[name]), ticks[name]) for name in scales),
-            *_legend_scales(keys),
+            _lookup("keySizes", range(len(keys)), [key["size"] for key in keys]),
         ],
         "axes": _axes(plot, scales, left),
         "legends": [_legend(keys, left)] if keys else [],
@@ -76,17 +81,25 @@ def vega_spec(plot: Plot, title: str) -> Json:
     }
 
 
-def _framed(plot: Plot, axis: str) -> np.ndarray:
-    each = (coordinates(layer).items() for layer in plot.layers if layer.framed)
-    return np.concatenate([[], *(v for items in each for name, v in items if name[0] == axis)])
+def _scales(plot: Plot) -> dict[str, Scale]:
+    """Each axis spans the data that the other's limits leave in view."""
+    points = [np.empty((2, 0))]
+    for layer in plot.layers:
+        if layer.framed:
+            points += np.split(
+                np.array(list(coordinates(layer).values())), 1 + isinstance(layer, Span)
+            )
+    x, y = np.concatenate(points, axis=1)
+    across, up = plot.y.admits(y) | np.isinf(y), plot.x.admits(x) | np.isinf(x)
+    return {"x": plot.x.fitted(x[across]), "y": plot.y.fitted(y[up])}
 
 
 def _spots(scale: Scale) -> list[float]:
     return scale.share(np.array(list(scale.ticks))).round(4).tolist()
 
 
-def _lookup(name: str, keys: list[float] | list[int], values: list[object] | list[str]) -> Json:
-    return {"name": name, "type": "ordinal", "domain": keys, "range": values}
+def _lookup(name: str, keys: Iterable[float], values: list[Any]) -> Json:
+    return {"name": name, "type": "ordinal", "domain": list(keys), "range": values}
 
 
 def _axes(plot: Plot, scales: dict[str, Scale], left: float) -> list[Json]:
@@ -110,6 +123,7 @@ def _key(layer: Layer) -> Json:
     """How a layer looks in the legend."""
     style = layer.style
     key = {"fill": style.colour, "stroke": style.colour, "strokeDash": [], "size": 70, "opacity": 1}
+    key["text"] = shortened(layer.name)
     if isinstance(layer, Dots):
         return key | {"shape": style.shape} | ({"fill": "white"} if style.hollow else {})
     if isinstance(layer, Band | Boxes):
@@ -119,31 +133,22 @@ def _key(layer: Layer) -> Json:
     return key | {"shape": "stroke", "strokeDash": style.dash, "size": 400}
 
 
-def _legend_scales(layers: list[Layer]) -> list[Json]:
-    keys = [_key(layer) | {"text": shortened(layer.name)} for layer in layers]
-    indexes = list(range(len(keys)))
-    channels = keys[0] if keys else ()
-    return [_lookup(f"{name}Key", indexes, [key[name] for key in keys]) for name in channels]
-
-
-def _legend(layers: list[Layer], left: float) -> Json:
-    entry = 36 + max(text_pixels(shortened(layer.name)) for layer in layers)
-    looks = {name: {"scale": f"{name}Key", "field": "value"} for name in _key(layers[0])}
+def _legend(keys: list[Json], left: float) -> Json:
+    entry = 36 + max(text_pixels(key["text"]) for key in keys)
+    looks = {name: {"signal": f"data('keys')[datum.index].{name}"} for name in keys[0]}
+    del looks["size"]
+    text = {"text": looks.pop("text")}
     return {
-        "shape": "shapeKey",
+        "size": "keySizes",
         "orient": "none",
         "legendX": -left,
         "legendY": {"signal": "height + 48"},
         "direction": "horizontal",
         "columns": {"signal": f"max(1, floor(room / {entry}))"},
         "columnPadding": 12,
-        "symbolSize": 400,
         "clipHeight": 15,
         "symbolStrokeWidth": 1.75,
-        "encode": {
-            "symbols": {"update": looks},
-            "labels": {"update": {"text": {"scale": "textKey", "field": "value"}}},
-        },
+        "encode": {"symbols": {"update": looks}, "labels": {"update": text}},
     }
 
 

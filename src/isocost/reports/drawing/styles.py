@@ -6,6 +6,8 @@ from dataclasses import dataclass
 BLUE, VERMILION, GREEN, PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
 ORANGE, SKY = "#e69f00", "#56b4e9"
 INK, GREY, FAINT = "#1c2733", "#5d6975", "#b4bcc4"
+LEGIBLE = {FAINT: GREY, SKY: BLUE}
+"""For text, in place of colours that are too light to read."""
 
 DASHED, DOTTED = (6, 4), (2, 3)
 
@@ -31,6 +33,7 @@ CHOSEN = Style(VERMILION, "diamond", size=170)
 GUIDE = Style(GREY, dash=DASHED, width=1.25)
 BACKDROP = Style(FAINT, width=1)
 LANDMARK = Style(INK, "square", size=40)
+RUNS = Style(GREY, size=26, opacity=0.65)
 
 
 def series(index: int) -> Style:

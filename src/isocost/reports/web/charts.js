@@ -7,23 +7,26 @@ function shownSpec(figure) {
   return specs[figure.querySelector(":checked")?.value ?? 0];
 }
 
+function forget(figure) {
+  drawn.get(figure)?.embedding.then((embedded) => embedded.finalize());
+  drawn.delete(figure);
+}
+
 async function draw(figure, room = figure.querySelector(".plot").clientWidth) {
   // The figure's heading stands in for the title that a saved chart carries.
   const { title, ...spec } = shownSpec(figure);
   spec.signals.find((signal) => signal.name === "room").value = room;
-  drawn.get(figure)?.view.finalize();
+  forget(figure);
   const container = figure.querySelector(".plot");
-  const view = new vega.View(vega.parse(spec), { renderer: "svg", container });
-  drawn.set(figure, { view, room });
-  await view.runAsync();
+  const embedding = vegaEmbed(container, spec, { renderer: "svg", actions: false, padding: 2 });
+  drawn.set(figure, { embedding, room });
+  await embedding;
 }
 
 // Draws the figures that are new or have changed width, and forgets those that are gone.
 async function drawCharts() {
-  for (const [figure, { view }] of drawn) {
-    if (figure.isConnected) continue;
-    view.finalize();
-    drawn.delete(figure);
+  for (const figure of drawn.keys()) {
+    if (!figure.isConnected) forget(figure);
   }
   const figures = [...document.querySelectorAll("[data-chart]")];
   const rooms = figures.map((figure) => figure.querySelector(".plot").clientWidth);

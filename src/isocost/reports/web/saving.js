@@ -44,7 +44,7 @@ async function pdfOf(canvas) {
 }
 
 async function saveChart(name, spec, format) {
-  const view = new vega.View(vega.parse(spec), { renderer: "none" }).padding(12);
+  const { view } = await vegaEmbed(document.createElement("div"), spec, { actions: false });
   if (format === "svg") return download(`${name}.svg`, await view.toSVG(), "image/svg+xml");
   const canvas = await view.toCanvas(SAVED_SCALE[format]);
   if (format === "pdf") return download(`${name}.pdf`, await pdfOf(canvas), "application/pdf");

@@ -1,0 +1,179 @@
+"""The evidence behind a fitted law."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from isocost.laws.backtest import Backtest
+from isocost.laws.fit_result import Fit
+from isocost.reports.chart import Chart
+from isocost.reports.charts import laws
+from isocost.reports.charts.common import (
+    FLOPS,
+    LOSS,
+    PARAMS,
+    TOKENS,
+    column,
+    ends,
+    intervals_plot,
+    level,
+    upright,
+)
+from isocost.reports.charts.curves import CAPTION, Log, curves_plot
+from isocost.reports.drawing.axes import CHANGE, NUMBER, Axis
+from isocost.reports.drawing.layers import Band, Dots, Layer, Line, Plot, Rules
+from isocost.reports.drawing.styles import CHOSEN, DASHED, GUIDE, INK, Style, shade
+from isocost.shapes.flops import textbook_flops
+from isocost.units import format_scientific
+
+_MOST_VALLEYS = 10
+_MINIMUM = replace(CHOSEN, size=80)
+
+
+def fit_charts(fit: Fit, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Chart | None]:
+    sample = fit.runs.sample
+    runs = laws.Runs(sample.runs["params"], sample.runs["tokens"], sample.loss)
+    drawn = [fit.law, *overlay]
+    yield _savings(fit)
+    yield laws.power_law_chart(drawn, runs, planned=False)
+    yield backtest_chart(fit.backtest) if fit.backtest else None
+    yield from (draw(fit) for draw in (_valleys, _curves, _exponents))
+    yield _residuals(fit, runs)
+    yield laws.plane_chart(drawn, runs, planned=False)
+    yield laws.best_size_chart(drawn, runs, planned=False)
+
+
+def _savings(fit: Fit) -> Chart | None:
+    if not fit.savings:
+        return None
+    baseline = fit.savings[0].baseline
+    multipliers = {each.group: each.multiplier for each in fit.savings}
+    plot = intervals_plot(Axis("Compute multiplier", NUMBER, log=True), multipliers)
+    return Chart.of(
+        "savings",
+        f"Against {baseline}",
+        "Right of the line, a group reaches the same loss with less compute. Ranges are 90%.",
+        replace(plot, layers=[upright(1), *plot.layers]),
+    )
+
+
+def backtest_chart(backtest: Backtest) -> Chart:
+    trials = backtest.trials
+    flops = textbook_flops(column(trials, "params"), column(trials, "tokens"))
+    measured = column(trials, "loss")
+    value, low, high = ends([trial.predicted for trial in trials])
+    missed = (measured < low) | (measured > high)
+    order = np.argsort(value)
+    band = Band(value[order], low[order], value[order], high[order], name="90% range")
+
+    def marks(x: np.ndarray, y: np.ndarray) -> list[Layer]:
+        outside = Style(CHOSEN.colour, "triangle-up")
+        groups = (
+            (~missed, Style(INK, size=36), "measured"),
+            (missed, outside, "outside the range"),
+        )
+        return [
+            Dots(x[it], y[it], style=style, name=name) for it, style, name in groups if it.any()
+        ]
+
+    ranges = Rules(
+        flops, low / value - 1, flops, high / value - 1, style=Style(width=4, opacity=0.3)
+    )
+    errors = [level(0), replace(ranges, name="90% range"), *marks(flops, measured / value - 1)]
+    forecast = Line(value[order], value[order], name="forecast")
+    return Chart(
+        "backtest",
+        "The backtest: the largest runs, forecast",
+        f"The law was fitted again on the {backtest.runs_fitted:,} smaller runs alone. About nine "
+        "in ten of the largest runs should fall inside their range.",
+        {
+            "misses": Plot(FLOPS, Axis("Measured against forecast loss", CHANGE), errors),
+            "losses": Plot(
+                replace(LOSS, title="Forecast loss"),
+                replace(LOSS, title="Measured loss"),
+                [band, forecast, *marks(value, measured)],
+            ),
+        },
+    )
+
+
+def _valleys(fit: Fit) -> Chart | None:
+    if not fit.valleys:
+        return None
+    valleys = fit.valleys[:: -(-len(fit.valleys) // _MOST_VALLEYS)]
+    layers: list[Layer] = []
+    for index, valley in enumerate(valleys):
+        style, name = (
+            Style(shade(index, len(valleys)), width=1.5, size=26),
+            format_scientific(valley.budget, 2),
+        )
+        layers.append(Dots(valley.run_params, valley.run_losses, style=style, name=name))
+        if valley.params:
+            sizes = np.geomspace(valley.run_params.min(), valley.run_params.max(), 40)
+            parabola = np.exp(np.polyval(valley.parabola, np.log(sizes)))
+            layers.append(Line(sizes, parabola, style=style, framed=False))
+    if found := [valley for valley in valleys if valley.params]:
+        minima = column(found, "params"), column(found, "loss")
+        layers += [Line(*minima, style=GUIDE), Dots(*minima, style=_MINIMUM, name="minimum")]
+    return Chart.of(
+        "valleys",
+        "IsoFLOP valleys",
+        "Runs of equal FLOPs, with a parabola through each budget. A valley has no minimum where "
+        "its bottom does not lie among the sizes that were run.",
+        Plot(PARAMS, replace(LOSS, log=True), layers),
+    )
+
+
+def _curves(fit: Fit) -> Chart | None:
+    logs = [Log(it.name, it.params, it.flops, it.loss) for it in fit.curves]
+    if not logs:
+        return None
+    plot = curves_plot(FLOPS, logs)
+    flops, loss = (np.concatenate([getattr(it, name) for it in plot.layers]) for name in "xy")
+    order = np.argsort(flops)
+    record = order[loss[order] == np.fmin.accumulate(loss[order])]
+    frontier = Style(INK, dash=DASHED, width=1.5)
+    layers = [*plot.layers, Line(flops[record], loss[record], style=frontier, name="frontier")]
+    if fit.reigns:
+        best = column(fit.reigns, "flops"), column(fit.reigns, "loss")
+        layers.append(Dots(*best, style=_MINIMUM, name="a size's best"))
+    caption = f"The frontier is the lowest loss for each compute. {CAPTION}"
+    return Chart.of(
+        "curves", "Training curves and their frontier", caption, replace(plot, layers=layers)
+    )
+
+
+def _exponents(fit: Fit) -> Chart | None:
+    found = {route: exponent for route, exponent in fit.exponents.items() if exponent}
+    if not found:
+        return None
+    plot = intervals_plot(Axis("The best size grows as compute to the", NUMBER), fit.exponents)
+    return Chart.of(
+        "exponents",
+        "Three routes to the best size",
+        f"With 90% ranges. At 0.5, size and tokens grow alike. {fit.agreement.verdict}",
+        replace(plot, layers=[upright(0.5), *plot.layers]),
+    )
+
+
+def _residuals(fit: Fit, runs: laws.Runs) -> Chart:
+    along = {
+        "compute": (FLOPS, runs.flops),
+        "parameters": (PARAMS, runs.params),
+        "tokens": (TOKENS, runs.tokens),
+        "tokens a parameter": (Axis("Tokens a parameter", log=True), runs.tokens / runs.params),
+    }
+    misses = Axis("Measured against fitted loss", CHANGE)
+    style, residuals = Style(size=30, opacity=0.75), fit.runs.residuals
+    return Chart(
+        "residuals",
+        "What the law misses",
+        "Scatter is noise. A slope or a bend is something that the law's form cannot follow.",
+        {
+            name: Plot(
+                axis, misses, [level(0), Dots(x, residuals, style=style, tips=fit.runs.names)]
+            )
+            for name, (axis, x) in along.items()
+        },
+    )

@@ -1,0 +1,221 @@
+"""Pictures of a law: its best sizes, its power laws and its plane."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+import numpy as np
+
+from isocost.laws.allocation import Allocator, best_sizes, on_budget
+from isocost.laws.law import MOST_TOKENS, Law
+from isocost.laws.points import Points
+from isocost.laws.published import PUBLISHED
+from isocost.reports.chart import Chart
+from isocost.reports.charts.common import FLOPS, LOSS, PARAMS, TOKENS
+from isocost.reports.drawing.axes import Axis
+from isocost.reports.drawing.layers import Dots, Layer, Line, Plot
+from isocost.reports.drawing.styles import (
+    BACKDROP,
+    CHOSEN,
+    DOTTED,
+    GUIDE,
+    LANDMARK,
+    RUNS,
+    SKY,
+    Style,
+    series,
+)
+from isocost.shapes.arrays import FloatArray
+from isocost.shapes.flops import textbook_flops
+from isocost.units import format_count, format_scientific
+
+AnyLaw = Law | Allocator
+
+# Parameters and tokens, from each model's paper.
+_LANDMARKS = {
+    "GPT-3": (175e9, 300e9),
+    "Gopher": (280e9, 300e9),
+    "Chinchilla": (70e9, 1.4e12),
+    "Llama 3": (405e9, 15.6e12),
+}
+_SAMPLES = 60
+_CONTOURS = 5
+_ENDLESS_PARAMS = 1e20
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Measured runs, or one planned run."""
+
+    params: FloatArray
+    tokens: FloatArray
+    loss: FloatArray
+
+    @property
+    def flops(self) -> FloatArray:
+        return textbook_flops(self.params, self.tokens)
+
+
+def can_be_drawn(law: AnyLaw) -> bool:
+    """A law of shape has no curve in size alone, unless it knows its runs' usual shape."""
+    if isinstance(law, Allocator) or not law.models_shape:
+        return True
+    return law.family is not None and law.family.usual_shape is not None
+
+
+def _best_runs(law: AnyLaw, flops: FloatArray) -> Runs:
+    of_loss = law.frontier if isinstance(law, Allocator) else law
+    params = law.params_for_flops(flops) if isinstance(law, Allocator) else best_sizes(law, flops)
+    points = on_budget(params, flops)
+    loss = of_loss.loss(points) if of_loss else np.full_like(flops, np.nan)
+    return Runs(params, np.asarray(points.tokens), loss)
+
+
+def _paths(laws: Sequence[AnyLaw], least: float, most: float) -> Iterator[tuple[str, Style, Runs]]:
+    """The best runs of each law over a range of compute. The plan's own colour is skipped."""
+    flops = np.geomspace(least, most, _SAMPLES)
+    for index, law in enumerate(laws):
+        if can_be_drawn(law) and (isinstance(law, Allocator) or law.size_doubt is None):
+            yield law.name, series(index + (index > 0)), _best_runs(law, flops)
+
+
+def _marked(x: FloatArray, y: FloatArray, *, planned: bool) -> Dots:
+    if planned:
+        return Dots(x, y, style=CHOSEN, labels=["this plan"])
+    return Dots(x, y, style=RUNS, name="your runs")
+
+
+def _compute_range(law: AnyLaw, runs: Runs) -> tuple[float, float]:
+    """From the fitted runs to well past the question."""
+    fitted = law.fitted_range.flops if law.fitted_range else ()
+    spanned = np.array([*fitted, runs.flops.min(), runs.flops.max()])
+    return spanned.min() / (1 if fitted else 1e3), runs.flops.max() * 100
+
+
+def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart:
+    paths = list(_paths(laws, *_compute_range(laws[0], runs)))
+    asked = runs.flops.max()
+
+    def view(axis: Axis, quantity: str) -> Plot:
+        value = attrgetter(quantity)
+        layers: list[Layer] = [] if planned else [_marked(runs.flops, value(runs), planned=False)]
+        layers += [Line(it.flops, value(it), style=style, name=name) for name, style, it in paths]
+        if planned:
+            for _, style, it in list(_paths(laws, asked, asked))[1:]:
+                at = value(it)[0]
+                layers.append(Dots(asked, at, style=style, labels=[format_count(at)]))
+            label = f"this plan: {format_count(value(runs)[0])}"
+            layers.append(Dots(runs.flops, value(runs), style=CHOSEN, labels=[label]))
+        return Plot(FLOPS, axis, layers)
+
+    return Chart(
+        "best-size",
+        "The best size for each budget",
+        "Each line is one law's run of lowest loss for that compute, counted as 6ND, with fresh "
+        "data and nothing served. Laws may count parameters differently.",
+        {
+            "parameters": view(PARAMS, "params"),
+            "tokens": view(TOKENS, "tokens"),
+        },
+    )
+
+
+def ratio_chart(laws: Sequence[AnyLaw], runs: Runs) -> Chart:
+    paths = _paths(laws, *_compute_range(laws[0], runs))
+    layers = [Line(it.flops, it.tokens / it.params, style=s, name=name) for name, s, it in paths]
+    plan = _marked(runs.flops, runs.tokens / runs.params, planned=True)
+    return Chart.of(
+        "tokens-per-parameter",
+        "Tokens a parameter",
+        "Whether the best run gets longer or shorter for its size as compute grows.",
+        Plot(FLOPS, Axis("Tokens a parameter", log=True), [*layers, plan]),
+    )
+
+
+def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart | None:
+    law = laws[0]
+    if isinstance(law, Allocator) or not can_be_drawn(law):
+        return None
+    least, most = _compute_range(law, runs)
+    paths = [path for path in _paths(laws, least, most) if np.isfinite(path[2].loss).any()]
+    above = replace(LOSS, title=f"Loss above the floor of {law.floor:.3f}", log=True)
+    reach = paths[0][2] if paths else runs
+    params, tokens = (
+        np.geomspace(it.min(), it.max(), _SAMPLES) for it in (reach.params, reach.tokens)
+    )
+    limits = {
+        "params": (params, Points(params, MOST_TOKENS), "with endless tokens"),
+        "tokens": (tokens, Points(_ENDLESS_PARAMS, tokens), "with endless parameters"),
+    }
+
+    def view(axis: Axis, quantity: str) -> Plot:
+        layers: list[Layer] = [
+            Line(getattr(it, quantity), it.loss - law.floor, style=style, name=name)
+            for name, style, it in paths
+        ]
+        if quantity in limits and not law.models_shape:
+            x, points, name = limits[quantity]
+            layers.append(Line(x, law.loss(points) - law.floor, style=GUIDE, name=name))
+        marks = _marked(getattr(runs, quantity), runs.loss - law.floor, planned=planned)
+        return Plot(axis, above, [*layers, marks] if planned else [marks, *layers])
+
+    return Chart(
+        "power-laws",
+        "How the loss falls with scale",
+        "A power law is straight on these axes. A law's line follows its best run for each budget. "
+        f"{law.name} was fitted on {law.fitted_range.describe()}.",
+        {
+            "compute": view(FLOPS, "flops"),
+            "parameters": view(PARAMS, "params"),
+            "tokens": view(TOKENS, "tokens"),
+        },
+    )
+
+
+def _contours(law: AnyLaw, sizes: FloatArray, flops: FloatArray) -> Iterator[Line]:
+    """Round losses, about as far apart as the lines of equal compute."""
+    if isinstance(law, Allocator) or not can_be_drawn(law):
+        return
+    losses = np.unique(_best_runs(law, flops).loss.round(2))
+    tokens = law.tokens_for_loss(losses[:, None], Points(sizes, 1.0))
+    style = Style(SKY, width=1.25)
+    for loss, row in zip(losses, tokens, strict=True):
+        yield Line(sizes, row, style=style, name="equal loss", label=f"{loss:g}", framed=False)
+
+
+def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bool) -> Plot:
+    marks = [*marks, _marked(runs.params, runs.tokens, planned=planned)]
+    params, tokens = (np.concatenate([np.ravel(getattr(it, c)) for it in marks]) for c in "xy")
+    wider = np.array([1 / (30 if planned else 2), 4])
+    x, y = (np.array([it.min(), it.max()]) * wider for it in (params, tokens))
+    least, most = textbook_flops(x, y)
+    budgets = np.geomspace(least, most, _CONTOURS + 2)[1:-1]
+    sizes = np.geomspace(x[0], x[1], 2 * _SAMPLES)
+    layers: list[Layer] = [*_contours(laws[0], sizes, budgets)]
+    for flops in np.unique(10 ** np.log10(budgets).round())[::2]:
+        equal = on_budget(sizes, flops).tokens
+        label = format_scientific(flops)
+        layers.append(Line(sizes, equal, style=BACKDROP, name="equal FLOPs", label=label))
+    [(_, _, twenty)] = _paths([PUBLISHED["rule-of-20"]], least, most)
+    dotted = replace(GUIDE, dash=DOTTED, width=1.5)
+    layers.append(Line(twenty.params, twenty.tokens, style=dotted, name="20 tokens a parameter"))
+    for name, style, path in _paths(laws, least, most):
+        layers.append(Line(path.params, path.tokens, style=style, name=f"best by {name}"))
+    axes = (replace(axis, low=it[0], high=it[1]) for axis, it in ((PARAMS, x), (TOKENS, y)))
+    return Plot(*axes, [*layers, *marks], height=300)
+
+
+def plane_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart:
+    params, tokens = np.array(list(_LANDMARKS.values())).T
+    names = list(_LANDMARKS)
+    landmarks = Dots(params, tokens, style=LANDMARK, labels=names, tips=names)
+    views = {"beside known models": _plane(laws, runs, [landmarks], planned=planned)}
+    if not planned:
+        views["your runs"] = _plane(laws, runs, [], planned=False)
+    return Chart(
+        "plane",
+        "Loss over size and tokens",
+        "The best run for a budget is where its line of equal FLOPs just touches a curve of equal "
+        "loss. The known models mark scale only: they were trained on other data.",
+        views,
+    )

@@ -1,0 +1,223 @@
+"""Why this plan, and what else the money could buy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from isocost.estimate import Estimate
+from isocost.planning.plan.result import Option, Plan, PricedPlan
+from isocost.reports.chart import Chart, Figure
+from isocost.reports.charts import laws
+from isocost.reports.charts.common import LOSS, PARAMS, column, ends, level, upright
+from isocost.reports.charts.speeds import breakdown_charts
+from isocost.reports.drawing.axes import CHANGE, DOLLARS, NUMBER, Axis, duration
+from isocost.reports.drawing.layers import Dots, Layer, Line, Plot, Rules
+from isocost.reports.drawing.styles import (
+    CHOSEN,
+    DASHED,
+    GREY,
+    Style,
+    series,
+    shade,
+)
+from isocost.units import format_count, format_dollars, format_hours, format_loss, format_scientific
+
+_MOST_EXTRA_COST = 0.5
+_EXTRA_COSTS = (-np.inf, 0.02, 0.05, 0.1, 0.25, np.inf)
+_THIS_PLAN = ["this plan"]
+_COST = Axis("Cost", DOLLARS)
+
+
+def plan_charts(plan: Plan, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Chart | Figure | None]:
+    yield from _figures(plan)
+    loss = plan.loss.value if plan.loss else np.nan
+    run = laws.Runs(*np.array([[plan.params], [plan.tokens], [loss]]))
+    drawn = [plan.law, *overlay]
+    yield _valley(plan)
+    if isinstance(plan, PricedPlan):
+        yield from (draw(plan) for draw in (_deadline, _budget, _shapes, _serving))
+    yield laws.plane_chart(drawn, run, planned=True)
+    if overlay or not isinstance(plan, PricedPlan):
+        yield laws.best_size_chart(drawn, run, planned=True)
+    yield laws.power_law_chart(drawn, run, planned=True) or laws.ratio_chart(drawn, run)
+    if isinstance(plan, PricedPlan):
+        yield from breakdown_charts({"this plan": plan.speed})
+
+
+def _figure(label: str, estimate: Estimate, show: Callable[[float], str]) -> Figure:
+    if estimate.low is None or estimate.high is None:
+        return Figure(label, show(estimate.value), "the law gives no range")
+    return Figure(
+        label, show(estimate.value), f"90%: {show(estimate.low)} to {show(estimate.high)}"
+    )
+
+
+def _figures(plan: Plan) -> Iterator[Figure]:
+    shape = ""
+    if isinstance(plan, PricedPlan):
+        shape = f"{plan.shape.width} wide, {plan.shape.layers} layers"
+        yield _figure("Cost", plan.cost, format_dollars)
+        yield _figure("Time", plan.hours, format_hours)
+        yield Figure("GPUs", f"{plan.gpus:,}", f"{plan.gpu}, {format_dollars(plan.price)} an hour")
+    else:
+        yield Figure("FLOPs", format_scientific(plan.flops), "counted as 6ND")
+    yield Figure("Parameters", format_count(plan.params, 4), shape or f"by {plan.law_name}")
+    yield Figure(
+        "Tokens", format_count(plan.tokens), f"{plan.tokens / plan.params:,.1f} a parameter"
+    )
+    if plan.loss:
+        yield _figure("Loss", plan.loss, format_loss)
+
+
+def _tips(options: Sequence[Option]) -> list[str]:
+    return [
+        f"{it.shape.name} on {format_count(it.tokens)} tokens: {format_hours(it.hours)} on "
+        f"{it.gpus:,} × {it.gpu} for {format_dollars(it.cost)}"
+        for it in options
+    ]
+
+
+def _valley_floor(options: Sequence[Option]) -> list[Option]:
+    """By size, those that are cheaper than every smaller model or than every larger one."""
+    by_size = sorted(options, key=lambda option: option.params)
+    cost = column(by_size, "cost")
+    from_left, from_right = np.minimum.accumulate(cost), np.minimum.accumulate(cost[::-1])[::-1]
+    return [by_size[i] for i in np.flatnonzero((cost == from_left) | (cost == from_right))]
+
+
+def _valley(plan: Plan) -> Chart | None:
+    if not plan.valley:
+        return None
+    sizes, flops = np.array(plan.valley).T
+    extra_flops = np.where(flops <= 1 + _MOST_EXTRA_COST, flops - 1, np.nan)
+    shown = np.where(np.isnan(extra_flops), np.nan, sizes)
+    options = plan.alternatives.by_shape if isinstance(plan, PricedPlan) else ()
+    in_flops = Style(GREY, dash=DASHED, width=1.5) if options else Style()
+    layers: list[Layer] = [Line(shown, extra_flops, style=in_flops, name="in FLOPs")]
+    extra = np.interp(plan.params, sizes, flops) - 1
+    caption = "What each size needs to reach the plan's loss, over the least that any size needs."
+    if options and isinstance(plan, PricedPlan):
+        least = column(options, "cost").min()
+        near = [it for it in options if it.cost <= least * (1 + _MOST_EXTRA_COST)]
+        each, floor = (
+            (column(it, "params"), column(it, "cost") / least - 1)
+            for it in (near, _valley_floor(near))
+        )
+        layers += [
+            Line(*floor, name="in dollars"),
+            Dots(*each, style=Style(size=24, opacity=0.45), name="one shape", tips=_tips(near)),
+        ]
+        extra = (plan.training_cost.value + plan.serving_cost.value) / least - 1
+        caption += " Dollars include each shape's real speed, so their valley can lie elsewhere."
+    layers.append(Dots(plan.params, extra, style=CHOSEN, labels=_THIS_PLAN))
+    axis = Axis("Extra cost for the same loss", CHANGE)
+    return Chart.of("valley", "What another size would cost", caption, Plot(PARAMS, axis, layers))
+
+
+def _chosen(plan: PricedPlan, x: float) -> list[Layer]:
+    """The plan at its cost, with the cost's interval."""
+    training, serving = ends([plan.training_cost]), ends([plan.serving_cost])
+    cost, low, high = (
+        a + np.where(np.isnan(b), serving[0], b) for a, b in zip(training, serving, strict=True)
+    )
+    return [
+        Rules(x, low, x, high, style=replace(CHOSEN, width=1.5), name="90% range"),
+        Dots(x, cost, style=CHOSEN, labels=_THIS_PLAN),
+    ]
+
+
+def _deadline(plan: PricedPlan) -> Chart | None:
+    options = plan.alternatives.cost_against_time
+    if len(options) < 2:
+        return None
+    hours, cost = column(options, "hours"), column(options, "cost")
+    gpus = [f"{it.gpus:,} GPU{'s' * (it.gpus > 1)}" for it in options]
+    labels = [name * (index % 3 == 0) for index, name in enumerate(gpus[:-1])] + [""]
+    deadline, budget = plan.request.deadline_hours, plan.request.budget
+    layers = [
+        *([upright(deadline, "deadline")] if deadline else []),
+        *([replace(level(budget), name="budget")] if budget else []),
+        Line(hours, cost),
+        Dots(hours, cost, labels=labels, tips=_tips(options)),
+        *_chosen(plan, plan.hours.value),
+    ]
+    return Chart.of(
+        "deadline",
+        "What finishing sooner would cost",
+        "The cheapest way to the plan's loss in each length of time. More GPUs finish sooner, and "
+        "lose more to communication and to large batches.",
+        Plot(Axis("Time to train", duration(hours.max()), log=True), _COST, layers),
+    )
+
+
+def _budget(plan: PricedPlan) -> Chart | None:
+    options = plan.alternatives.cost_against_loss
+    if len(options) < 2 or plan.loss is None:
+        return None
+    loss, cost = column(options, "loss"), column(options, "cost")
+    sizes = [format_count(it.params) * (it.shape != plan.shape) for it in options]
+    layers = [
+        Line(loss, cost),
+        Dots(loss, cost, labels=sizes, tips=_tips(options)),
+        *_chosen(plan, plan.loss.value),
+    ]
+    return Chart.of(
+        "budget",
+        "What a better model would cost",
+        "The cheapest plan for each loss, labelled with its parameters. Better is to the right.",
+        Plot(replace(LOSS, reverse=True), replace(_COST, log=True), layers),
+    )
+
+
+def _shapes(plan: PricedPlan) -> Chart | None:
+    cheapest = {it.shape: it for it in reversed(plan.alternatives.by_shape)}
+    options = list(cheapest.values())
+    if len(options) < 2:
+        return None
+    extra = column(options, "cost") / column(options, "cost").min() - 1
+    layers = []
+    for index, (low, high) in enumerate(pairwise(_EXTRA_COSTS)):
+        held = [it for it, more in zip(options, extra, strict=True) if low < more <= high]
+        name = f"within {high:.0%}" if np.isfinite(high) else "dearer"
+        style = Style(shade(index, len(_EXTRA_COSTS) - 1), size=130 - 24 * index)
+        where = column(held, "shape.width"), column(held, "shape.layers")
+        layers += [Dots(*where, style=style, name=name, tips=_tips(held))] * bool(held)
+    layers.append(Dots(plan.shape.width, plan.shape.layers, style=CHOSEN, name="this plan"))
+    whole = replace(NUMBER, show=lambda number: f"{number:,g}")
+    return Chart.of(
+        "shapes",
+        "Cost over width and depth",
+        "Every shape that was priced, trained to the plan's loss on its best layout. The larger "
+        "and darker the dot, the nearer it is to the cheapest.",
+        Plot(Axis("Width", whole, log=True), Axis("Layers", whole, log=True), layers),
+    )
+
+
+def _serving(plan: PricedPlan) -> Chart | None:
+    even = plan.alternatives.break_even
+    if even is None or not even.served_tokens > 0:
+        return None
+    served = np.linspace(0, 1.15 * max(3 * even.served_tokens, plan.request.served_tokens), 2)
+    layers: list[Layer] = []
+    for index, option in enumerate((even.larger, even.smaller)):
+        name = f"{format_count(option.params)} on {format_count(option.tokens)} tokens"
+        cost = option.training_cost + option.serving_dollars_per_token * served
+        layers.append(Line(served, cost, style=series(2 * index), name=name))
+    crossing = np.interp(even.served_tokens, served, cost)
+    if plan.request.served_tokens:
+        layers.append(
+            Dots(plan.request.served_tokens, plan.cost.value, style=CHOSEN, labels=_THIS_PLAN)
+        )
+    label = f"even at {format_count(even.served_tokens, 2)}"
+    layers.append(
+        Dots(even.served_tokens, crossing, style=Style(GREY, hollow=True), labels=[label])
+    )
+    return Chart.of(
+        "serving",
+        "Training against serving",
+        "Two models of the plan's loss. Each line starts at the cost of training and rises by the "
+        "cost of serving: the smaller model is dearer to train and cheaper to serve.",
+        Plot(Axis("Tokens served", low=0), replace(_COST, title="Training and serving"), layers),
+    )
