@@ -81,6 +81,13 @@ def test_a_folder_skips_what_is_not_text(tmp_path):
     assert "c.so" in everything.warnings[0]
 
 
+def test_a_folder_may_hold_a_stray_table_but_not_lose_its_records(cli, jsonl, tmp_path):
+    (jsonl.parent / "index.jsonl").write_text('{"files": 1}')
+    (jsonl.parent / "README.md").write_text("About this data. " * 100)
+    assert "index.jsonl" in prepare(jsonl.parent, out=tmp_path / "out").warnings[0]
+    assert cli("prepare", jsonl.parent, "--field body --out", tmp_path / "b").refused("--field")
+
+
 def test_a_trained_bpe_decodes_to_the_text_and_can_be_reused(jsonl, tmp_path):
     from tokenizers import Tokenizer
 
@@ -161,8 +168,9 @@ def test_a_shard_cut_short_is_refused(jsonl, tmp_path):
         open_corpus(str(folder))
 
 
-def test_the_default_corpus_is_pythons_own_source():
+def test_the_default_corpus_is_pythons_own_source(cli, tmp_path):
     corpus = open_corpus("stdlib")
+    assert cli("prepare --json --out", tmp_path / "out").json["train_tokens"] == corpus.train_tokens
     assert 5e6 < corpus.train_tokens < 6e7
     assert b"\nimport os\n" in corpus.train[0].tobytes()
     assert 0.003 < corpus.validation_tokens / corpus.train_tokens < 0.05

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from isocost.recipes.toml import read_recipe
 from isocost.training import sharding
+from isocost.training.launcher import is_leader
 from isocost.training.run import train_run
-from isocost.training.world import is_leader
 
 sharding.compile_model = partial(sharding.compile_model, backend="aot_eager")
 

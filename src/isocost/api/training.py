@@ -1,5 +1,6 @@
 """`prepare`, `train` and `bench`. PyTorch is imported only once it is needed."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -13,11 +14,12 @@ from isocost.recipes.sections import DEFAULT_CORPUS
 from isocost.recipes.toml import read_recipe
 from isocost.runs.journal import JournalEntry
 from isocost.shapes.named import Model, ShapeOptions
-from isocost.training.corpus import DEFAULT_HELD_OUT, corpus_vocab
-from isocost.training.outcome import TrainedRun
+from isocost.training.corpus import DEFAULT_HELD_OUT, corpus_vocab, open_corpus
+from isocost.training.launcher import is_leader, process_count
+from isocost.training.outcome import TrainedRun, repeat_warnings
 from isocost.training.preparing import PreparedCorpus, prepare_corpus
 from isocost.training.progress import progress_bar
-from isocost.training.speeds import Benchmark, speed_table_text
+from isocost.training.speeds import Benchmark, MeasuredSpeed, speed_table_text
 from isocost.training.text import find_text
 from isocost.training.workloads import BenchOptions, StepOptions, bench_recipes
 from isocost.units import Quantity, format_count, format_loss, parse_count, parse_quantity
@@ -27,7 +29,7 @@ _BPE_VOCAB = 8192
 
 @command("prepare")
 def prepare(
-    text: FilePath | Sequence[FilePath] = DEFAULT_CORPUS,
+    text: FilePath | Sequence[FilePath] = (DEFAULT_CORPUS,),
     *,
     out: FilePath = "corpus",
     tokenizer: str = "bytes",
@@ -86,6 +88,10 @@ def train(
     require_extra("torch", extra="train", purpose="Training")
     recipe = run if isinstance(run, Recipe) else read_recipe(run, corpus_vocab)
     keep_steps = [recipe.branch_step(parse_count(each, "--keep-for")) for each in keep_for]
+    # Said before the hours are spent, since a recipe may have been left on the default corpus.
+    corpus_tokens = open_corpus(recipe.data.corpus).train_tokens
+    for warning in repeat_warnings(recipe.trained_tokens, corpus_tokens) * is_leader():
+        print(f"warning: {warning}", file=sys.stderr)
     from isocost.training.run import train_run
 
     with progress_bar(recipe.steps) as show:
@@ -126,7 +132,7 @@ def bench(
     repeats = parse_count(repeats, "--repeats")
     from isocost.training.devices import versions
     from isocost.training.timing import measure_speed
-    from isocost.training.world import has_gpu, is_leader, process_count
+    from isocost.training.world import has_gpu
 
     recipes = bench_recipes(
         models if isinstance(models, Sequence) and not isinstance(models, str) else [models],
@@ -135,7 +141,7 @@ def bench(
         processes=process_count(),
         has_gpu=has_gpu(),
     )
-    rows = []
+    rows: list[MeasuredSpeed] = []
     with progress_bar(len(recipes)) as show:
         for recipe in recipes:
             show(len(rows), f"timing {recipe.shape_label}")

@@ -7,7 +7,7 @@ from isocost.recipes.recipe import Recipe
 
 # A GPU wants matmuls that fill it, and a CPU wants logits that stay in its cache.
 _LOGITS_AT_ONCE = {True: 2**29, False: 2**21}
-_FEWEST_ROWS = 256
+_FEWEST_ROWS = 128
 
 
 def loss_chunks(tokens: int, vocab: int, *, on_gpu: bool) -> int:

@@ -71,7 +71,7 @@ def _identity(recipe: Recipe, corpus_id: str) -> RunIdentity:
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         nested = isinstance(value, Mapping)
         flat |= _flat(value, f"{prefix}{name}.") if nested else {prefix + name: value}

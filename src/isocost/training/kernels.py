@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from isocost.training.devices import synchronize
@@ -41,7 +40,7 @@ def kernel_seconds(step: Callable[[], object], device: torch.device) -> dict[str
         synchronize(device)
     seconds: defaultdict[str, float] = defaultdict(float)
     for event in trace.events():
-        if on_gpu and event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+        if on_gpu and event.device_type.name == "CUDA" and not event.is_user_annotation:
             seconds[kernel_kind(event.name)] += event.time_range.elapsed_us() / 1e6
         elif not on_gpu and re.match(r"aten::|c10d|gloo|Torch-Compiled|## Call", event.name):
             seconds[kernel_kind(event.name)] += event.self_cpu_time_total / 1e6

@@ -169,7 +169,7 @@ def prepare_corpus(
         )
         partial.replace(target)
     skipped = [
-        f"Skipped {len(text.skipped):,} files that are not UTF-8 text, such as {file}."
+        f"Skipped {len(text.skipped):,} files that hold no UTF-8 text, such as {file}."
         for file in text.skipped[:1]
     ]
     return PreparedCorpus(

@@ -1,6 +1,5 @@
 """A progress bar on standard error."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +7,8 @@ from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from isocost.training.launcher import is_leader
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -17,7 +18,7 @@ def progress_bar(total: float | None) -> Iterator[Callable[[float, str], None]]:
     """Yields `show(done, text)`. A log file gets a plain line now and then in place of a bar."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    live = (console.is_terminal or console.is_jupyter) and os.environ.get("RANK", "0") == "0"
+    live = is_leader() and (console.is_terminal or console.is_jupyter)
     bar = Progress(*columns, TimeRemainingColumn(), console=console, transient=True)
     task = bar.add_task("starting", total=total)
     last_line = time.monotonic()
@@ -25,7 +26,7 @@ def progress_bar(total: float | None) -> Iterator[Callable[[float, str], None]]:
     def show(done: float, text: str) -> None:
         nonlocal last_line
         bar.update(task, completed=done, description=text)
-        if not live and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+        if not live and is_leader() and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             print(text, file=sys.stderr)
             last_line = time.monotonic()
 

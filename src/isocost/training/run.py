@@ -17,14 +17,12 @@ from isocost.training.devices import explaining_memory, plan_execution, versions
 from isocost.training.execution import Execution
 from isocost.training.folder import Checkpoint, RunFolder
 from isocost.training.loop import Sitting, Watcher
-from isocost.training.outcome import RunStatus, TrainedRun
+from isocost.training.outcome import RunStatus, TrainedRun, repeat_warnings
 from isocost.training.sharding import check_trainable
 from isocost.training.signals import deferring_signals
 from isocost.training.tally import Tally
 from isocost.training.trainer import Trainer
 from isocost.training.world import join_world
-
-_HARMLESS_PASSES = 4
 
 
 def train_run(
@@ -141,10 +139,6 @@ def _outcome(
     tokens_per_s = steady_tokens / tally.seconds.steady if steady_tokens else None
     tokens = tally.step * recipe.batch_tokens
     unique_tokens = header.unique_tokens or tokens
-    repeats = (
-        f"Each token was seen {tokens / unique_tokens:.1f} times. Past {_HARMLESS_PASSES} times, "
-        "repeats teach less than new text would."
-    )
     return TrainedRun(
         name=header.run,
         folder=folder.path,
@@ -160,5 +154,5 @@ def _outcome(
         peak_memory_gb=tally.peak_memory_gb,
         seconds=tally.seconds,
         hardware=execution.describe(),
-        warnings=(repeats,) if tokens > _HARMLESS_PASSES * unique_tokens else (),
+        warnings=repeat_warnings(tokens, unique_tokens),
     )

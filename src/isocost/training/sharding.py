@@ -98,7 +98,7 @@ def compile_model(model: Decoder, backend: str = "inductor") -> None:
     torch._dynamo.config.optimize_ddp = False
     compiled = torch.compile(backend=backend, fullgraph=True, dynamic=False)
     for module in (*model.blocks.values(), model.norm):
-        module.forward = compiled(module.forward)  # type: ignore[method-assign]
+        module.forward = compiled(module.forward)
     model.loss.softmax = compiled(model.loss.softmax)
 
 

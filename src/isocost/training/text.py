@@ -19,6 +19,7 @@ from isocost.recipes.sections import DEFAULT_CORPUS
 DATASET_PREFIX = "hf:"
 PIECE_CHARACTERS = 32_768
 MAX_RECORD_CHARACTERS = 100_000_000
+_MOST_STRAY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,19 +48,34 @@ class TextSource:
 
     def __iter__(self) -> Iterator[Piece]:
         self.bytes_read, self.skipped = 0, []
-        for file in self.files:
-            try:
-                yield from self._read_file(file)
-            except UnicodeError as error:
-                if file in self.named:
-                    raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-                self.skipped.append(file)
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise InputError(f"{file} is damaged: {error}. Fetch it again.") from error
+        yield from self._read_files()
         for name in self.datasets:
             for piece in self._split_records(_dataset_records(name), name):
                 self.bytes_read += len(piece.text)
                 yield piece
+
+    def _read_files(self) -> Iterator[Piece]:
+        """A folder may hold binaries and a few stray tables beside its text."""
+        stray_bytes, text_bytes, refusal = 0, 0, None
+        for file in self.files:
+            piece = None
+            try:
+                for piece in self._read_file(file):
+                    yield piece
+                text_bytes += file.stat().st_size
+            except UnicodeError as error:
+                if file in self.named:
+                    raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+                self.skipped.append(file)
+            except InputError as error:
+                if file in self.named or piece:
+                    raise
+                self.skipped.append(file)
+                stray_bytes, refusal = stray_bytes + file.stat().st_size, refusal or error
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise InputError(f"{file} is damaged: {error}. Fetch it again.") from error
+        if refusal and stray_bytes > _MOST_STRAY_SHARE * text_bytes:
+            raise refusal
 
     def _read_file(self, file: Path) -> Iterator[Piece]:
         name = file.name.lower()
@@ -83,7 +99,7 @@ class TextSource:
             if not isinstance(text, str | None):
                 raise InputError(
                     f"Record {number} of {source} has no text in {self.text_field!r}. Its fields "
-                    f"are: {', '.join(fields) or 'none'}. Name the right one with --field."
+                    f"are: {', '.join(list(fields)[:12]) or 'none'}. Name the right one with --field."
                 )
             # JSON can spell half a surrogate pair, which no tokenizer takes.
             text = (text or "").encode(errors="replace").decode()

@@ -1,13 +1,11 @@
 """The training step. `train` and `bench` both run this one."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isocost.recipes.recipe import Recipe
 from isocost.training.batches import Indices
@@ -20,13 +18,6 @@ from isocost.training.passes import Accumulation, Pipeline
 from isocost.training.sharding import build_model, check_trainable
 from isocost.training.shards import settled_gradient
 from isocost.training.world import World
-
-_FASTEST_ATTENTION_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 
 
 class Trainer:
@@ -48,11 +39,6 @@ class Trainer:
         on_gpu = self.world.device.type == "cuda"
         return STEPS_BEFORE_CAPTURE + 1 if on_gpu or self.world.size > 1 else 1
 
-    def _attention(self) -> AbstractContextManager[object]:
-        if self.world.device.type == "cuda":
-            return sdpa_kernel(_FASTEST_ATTENTION_FIRST, set_priority=True)
-        return nullcontext()
-
     def to_device(self, rows: Indices) -> Tensor:
         if self.world.device.type == "cuda":
             # Only a copy from pinned memory lets the host run ahead.
@@ -61,7 +47,7 @@ class Trainer:
 
     def learn(self, rows: Tensor) -> Tensor:
         """The device's work in one step."""
-        with self._attention(), torch.enable_grad():
+        with torch.enable_grad():
             loss = self._passes.backward(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
         self.updater.step({name: settled_gradient(w) for name, w in self._weights.items()})
         for weight in self._weights.values():
@@ -88,8 +74,7 @@ class Trainer:
             functional.pad(part, padding, value=filler).chunk(world.replicas)[world.replica]
             for part, filler in ((on_device[:, :-1], 0), (on_device[:, 1:], IGNORED))
         )
-        with self._attention():
-            sums = list(map(self._passes.score, tokens.split(micro), targets.split(micro)))
+        sums = list(map(self._passes.score, tokens.split(micro), targets.split(micro)))
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

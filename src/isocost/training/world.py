@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from isocost.errors import InputError, IsocostError
 from isocost.recipes.recipe import Recipe
+from isocost.training.launcher import process_count
 
 T = TypeVar("T")
 
@@ -95,6 +97,14 @@ def _pick_device(asked: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # Gloo's threads outlive their group. One that frees its last tensor once Python has begun to
+    # shut down aborts the process, and nothing lets us wait for them.
+    time.sleep(0.3)
+
+
 @cache
 def _mesh(device_type: str, sizes: tuple[int, ...]) -> DeviceMesh:
     if not dist.is_initialized():
@@ -102,17 +112,9 @@ def _mesh(device_type: str, sizes: tuple[int, ...]) -> DeviceMesh:
         for name in sorted({"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()):
             raise InputError(f"WORLD_SIZE is set and {name} is not. Start the run with torchrun.")
         dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
     axes = ("pipeline", "replicate", "shard", "tensor")
     return init_device_mesh(device_type, sizes, mesh_dim_names=axes)
-
-
-def process_count() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def is_leader() -> bool:
-    return process_count() == 1 or os.environ.get("RANK") == "0"
 
 
 def join_world(recipe: Recipe) -> World:
