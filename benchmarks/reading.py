@@ -106,8 +106,8 @@ def main():
                 # pandas takes about a gigabyte for each million lines of JSON.
                 has_peer = PANDAS[form] and (form != "jsonl" or points <= 1_000_000)
                 theirs = in_own_process("pandas", form, path, points) if has_peer else "-"
-                megabytes = path.stat().st_size / 1e6
-                print(f"| {form} | {points:,} | {megabytes:.3g} MB | {ours} | {theirs} |", flush=True)
+                size = f"{path.stat().st_size / 1e6:.3g} MB"
+                print(f"| {form} | {points:,} | {size} | {ours} | {theirs} |", flush=True)
 
 
 if __name__ == "__main__":

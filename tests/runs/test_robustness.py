@@ -15,14 +15,16 @@ from isocost.runs.load import load_runs
 
 ROUNDS = int(os.environ.get("ISOCOST_FUZZ_ROUNDS", 60))
 SEEDS = [
-    "run,params,tokens,loss,lr,seed,state\na,1e8,1e9,4,0.1,1,x\na,1e8,2e9,3,0.1,1,x\nb,1M,2B,3,,2,\n",
+    "run,params,tokens,loss,lr,seed,state\na,1e8,1e9,4,0.1,1,x\na,1e8,2e9,3,0.1,1,x\n"
+    "b,1M,2B,3,,2,\n",
     "Title\nN;steps;batch;seq_len;Val loss;task\n1.000.000;10;8;64;3,5;a\n2M;20;8;64;3,1;b\n",
     "width,layers,ffn,vocab,gated,tied,flops,loss\n64,2,256,300,no,yes,1e13,3\n",
     "Step,b - loss,b - loss__MIN,a - loss\n1,5,5,\n2,4,4,\n3,,,3\n",
     '{"run": "a", "c": {"params": 1e8}, "step": 1, "loss": 4}\n{"run": "a", "step": 2, "loss": 3}\n',
     '[{"params": 1e8, "log": [{"tokens": 1e9, "loss": 4}]}, {"tokens": [1e9], "loss": [3]}]',
     '{"a": {"loss": {"0": 3}, "N": {"0": 1e8}}, "columns": ["loss"], "data": [[3]]}',
-    '{"global_step": 2, "max_steps": 2, "log_history": [{"step": 2, "loss": 3, "num_input_tokens_seen": 1e6}]}',
+    '{"global_step": 2, "max_steps": 2, "log_history": [{"step": 2, "loss": 3, '
+    '"num_input_tokens_seen": 1e6}]}',
     "number of parameters: 1.00M\nstep 0: train loss 9.0, val loss 9.0\niter 1: loss 8.0, time\n",
     " seq_length ... 8\n iteration 1/ 2 | consumed samples: 16 | lm loss: 3.7E+00 |\n",
     (Path(__file__).parent / "journal-v1.jsonl").read_text(),

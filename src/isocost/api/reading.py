@@ -4,7 +4,6 @@ from typing import Unpack
 
 from isocost.api.command import command
 from isocost.runs.listing import RunListing, list_runs
-from isocost.runs.load import load_runs
 from isocost.runs.options import ReadOptions, RunSources
 
 
@@ -15,4 +14,6 @@ def read_runs(files: RunSources, **options: Unpack[ReadOptions]) -> RunListing:
     Args:
         files: Tables, logs, run folders or globs, or example:ladder.
     """
+    from isocost.runs.load import load_runs
+
     return list_runs(load_runs(files, need=("loss",), **options))

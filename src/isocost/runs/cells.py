@@ -130,8 +130,9 @@ def read_cells(
     A blank is NaN or None. A cell that says `nan` is infinite, which keeps the two apart.
     """
     is_number = kind not in ("flag", "text")
+    faults: dict[int, str] = {}
     if is_number and cells.dtype.kind in "fiu":
-        values, faults = cells.to_numpy(float, na_value=np.nan) * unit, {}
+        values = cells.to_numpy(float, na_value=np.nan) * unit
     else:
         values, faults = _read_distinct(cells, kind, mark, unit)
     if kind == "count":

@@ -45,7 +45,7 @@ def fill_within(ids: Array, values: Array) -> Array:
     if not pd.isna(values).any():
         return values
     earlier = pd.Series(values, copy=False).groupby(ids).ffill()
-    return earlier.groupby(ids).bfill().to_numpy(values.dtype)
+    return earlier.groupby(ids).bfill().to_numpy(values.dtype, copy=True)
 
 
 def _positions(arrays: Arrays) -> Array:

@@ -1,13 +1,13 @@
 """What `runs` shows: each run as it was read."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal
 
 from isocost.results import EVIDENCE, Notes, Result, Summary, Table
-from isocost.runs.run_table import RunTable, last_rows
 from isocost.units import format_count, format_loss
+
+if TYPE_CHECKING:
+    from isocost.runs.run_table import RunTable
 
 _RUNS_SHOWN = 40
 
@@ -29,19 +29,18 @@ class RunSummary:
 class RunListing(Result):
     runs: tuple[RunSummary, ...]
     notes: tuple[str, ...]
-    table: RunTable = field(metadata=EVIDENCE, compare=False)
+    table: "RunTable" = field(metadata=EVIDENCE, compare=False)
     """Every point, in `table.points`."""
 
     def summary(self) -> Summary:
         count, points = len(self.runs), sum(run.points for run in self.runs)
         rows = [
             (
-                run.name,
+                run.name if run.status == "finished" else f"{run.name} ({run.status})",
                 *("-" if it is None else format_count(it, 4) for it in (run.params, run.tokens)),
                 "-" if run.step is None else f"{run.step:,.0f}",
                 "-" if run.loss is None else format_loss(run.loss),
                 f"{run.points:,}",
-                "" if run.status == "finished" else run.status,
             )
             for run in self.runs[:_RUNS_SHOWN]
         ]
@@ -49,18 +48,17 @@ class RunListing(Result):
         return Summary(
             f"Read {count:,} run{'s' * (count > 1)} with {points:,} point{'s' * (points > 1)}.",
             (
-                Table(title, ("run", "params", "tokens", "step", "loss", "points", ""), rows),
+                Table(title, ("run", "params", "tokens", "step", "loss", "points"), rows),
                 Notes("How the files were read", self.notes),
             ),
         )
 
 
-def list_runs(table: RunTable) -> RunListing:
-    points = table.points
-    ends = last_rows(points["run"].to_numpy())
+def list_runs(table: "RunTable") -> RunListing:
+    points, finals = table.points, table.finals(unfinished=True)
 
     def last(name: str) -> list[Any]:
-        values = points[name].to_numpy()[ends].tolist() if name in points else [None] * len(ends)
+        values = finals[name].tolist() if name in finals else [None] * len(finals)
         return [value if value == value else None for value in values]
 
     def counts(name: str) -> list[Any]:
@@ -70,7 +68,7 @@ def list_runs(table: RunTable) -> RunListing:
         "diverged" if diverged else "unfinished" if finished is False else "finished"
         for diverged, finished in zip(last("diverged"), last("finished"), strict=True)
     ]
-    lengths = np.diff(ends, prepend=-1).tolist()
+    lengths = points["run"].value_counts(sort=False).tolist()
     columns = last("run"), counts("params"), counts("tokens"), last("loss"), lengths, counts("step")
     hints = [
         f"No {name} were found. To fit these runs, give {flag} or --column {name}=HEADER."

@@ -24,7 +24,7 @@ from isocost.runs.derived import derive, refuse_impossible
 from isocost.runs.formats.opening import open_sheet
 from isocost.runs.joining import join_readings
 from isocost.runs.options import ReadOptions, RunSources
-from isocost.runs.reading import Reading, read_sheet
+from isocost.runs.reading import Reading, kept_names, read_sheet
 from isocost.runs.run_table import RunTable, Skipped, last_rows
 from isocost.runs.sheet import MAX_ROWS, Arrays, NoTableError, check_size
 from isocost.runs.sources import expand_sources
@@ -50,7 +50,7 @@ def load_runs(
     """Read runs. Every point has the columns in `need`; those in `keep` also tell runs apart."""
     if options.get("each_row_final") and options.get("one_run"):
         raise InputError("--each-row-final and --one-run contradict each other. Drop one.")
-    keep = [name for name in keep if name not in ("run", "row")]
+    keep = [name for name in kept_names(keep) if name not in ("run", "row")]
     readings, notes = _read_all(sources, [*need, *keep], keep, options)
     notes += _apply_constants(readings, options)
     _refuse_mixed_losses(readings)
@@ -211,7 +211,8 @@ def _describe_curves(
     notes = []
     if all(reading.each_row_is_a_run for reading in readings):
         return ["Each row is a finished run."] * ("task" not in arrays)
-    if (points > runs or superseded) and "task" not in arrays:
+    is_in_doubt = "task" not in arrays and not all(each.sheet.is_history for each in readings)
+    if is_in_doubt and (points > runs or superseded):
         are_named = any("run" in reading.matches for reading in readings)
         notes.append(
             f"Rows {'that share a run name' if are_named else 'of one model'} are one curve, and "

@@ -52,7 +52,7 @@ class Reading:
     def describe(self) -> str:
         shown = describe_matches(self.matches)
         plain = [name for name, match in self.matches.items() if match.header == name]
-        return ", ".join(shown + [f"{', '.join(plain)} as named"] * bool(plain))
+        return "; ".join(shown + [f"{', '.join(plain)} as named"] * bool(plain))
 
 
 def read_sheet(
@@ -87,6 +87,11 @@ def read_sheet(
         arrays[name] = _in_one_case(arrays[name])
     _name_runs(reading, keep, options)
     return reading
+
+
+def kept_names(keep: Sequence[str]) -> list[str]:
+    """What the columns in `keep` are called in the table: `Seed` is `seed`, `Corpus` stays."""
+    return [name.lower() if name.lower() in (*_COLUMNS, "row") else name for name in keep]
 
 
 def _column_flags(options: ReadOptions) -> Sequence[str]:

@@ -75,7 +75,7 @@ def sheet_of_frames(name: str, frames: Sequence[pd.DataFrame], **details: Any) -
     """A sheet of blocks that are already in memory, and need not share their columns."""
 
     def blocks(headers: Sequence[str], _text: Collection[str]) -> Iterator[pd.DataFrame]:
-        return (frame.reindex(columns=headers) for frame in frames)
+        return (frame.reindex(columns=list(headers)) for frame in frames)
 
     headers = list(dict.fromkeys(header for frame in frames for header in frame.columns))
     check_size(name, len(headers), MAX_COLUMNS, "columns")

@@ -129,7 +129,7 @@ def _read_block(
         is_data = _are_data(block, has_number)
         is_data[totals] = False
     else:
-        totals, is_data = [], block.notna().to_numpy().any(axis=1)
+        totals, is_data = [], block.notna().to_numpy().sum(axis=1) > 0
     for name, problems in faults.items():
         for position in filter(is_data.__getitem__, problems):
             header = matches[name].header
@@ -162,8 +162,9 @@ def _are_data(block: pd.DataFrame, has_number: Array) -> Array:
     if has_number.all():
         return is_data
     doubtful = np.flatnonzero(~has_number & (block.notna().to_numpy().sum(axis=1) > 1))
-    for position, row in zip(doubtful, block.iloc[doubtful].to_numpy(object), strict=True):
-        texts = (str(cell).strip("\ufeff ") for cell in row if pd.isna(cell) is not True)
+    rows = block.iloc[doubtful].astype(object).fillna("").to_numpy()
+    for position, row in zip(doubtful, rows, strict=True):
+        texts = (str(cell).strip("\ufeff ") for cell in row)
         written = [text for text in texts if text.strip("-:=")]
         is_remark = len(written) < 2 or written[0].startswith("#")
         is_data[position] = not is_remark and sum(it in block.columns for it in written) < 2

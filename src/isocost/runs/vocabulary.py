@@ -109,7 +109,8 @@ _PLAIN = frozenset(
 )
 _OTHER_LOSS = frozenset(
     _names(
-        "aux z scale scaler std stderr var weight weights coef coeff task downstream bpb balancing fn"
+        "aux z scale scaler std stderr var weight weights coef coeff task"
+        " downstream bpb balancing fn"
     )
 )
 

@@ -64,7 +64,7 @@ def _find_header(lines: Sequence[str], recognises: Recogniser) -> _Header | None
 
 
 def _is_followed_by_values(lines: Sequence[str], header: _Header) -> bool:
-    below = next(_rows(lines[header.lines : header.lines + 1], header.separator), [])
+    below: list[str] = next(_rows(lines[header.lines : header.lines + 1], header.separator), [])
     return len(below) >= len(header.cells) and any(cell[:1].isdigit() for cell in below)
 
 
@@ -144,7 +144,7 @@ def _blocks(
 
 
 def _refuse_long_rows(name: str, block: pd.DataFrame, beyond: str, header: _Header) -> None:
-    for position in pd.notna(block[beyond].to_numpy()).nonzero()[0]:
+    for position in pd.notna(block[beyond].to_numpy()).nonzero()[0].tolist():
         if not str(block.iloc[position, 0]).startswith("#"):
             raise InputError(
                 f"In {name}, row {block.index[position]} has more cells than the header, which is "

@@ -145,7 +145,7 @@ def _records(document: Any, name: str, recognises: Recogniser) -> list[Record]:
         check_size(name, len(inner) * len(document), MAX_HELD_CELLS, "cells")
         return [{key: column.get(row) for key, column in document.items()} for row in inner]
     if len(document) == 1 and not any(map(recognises, inner)):
-        return _records(*document.values(), name=name, recognises=recognises)
+        return _records(next(iter(document.values())), name, recognises)
     return [{"name": run, **record} for run, record in document.items()]
 
 
@@ -188,7 +188,7 @@ def _trainer_sheet(file: TextFile, state: Record) -> Sheet:
     entries = [entry for entry in state["log_history"] if "train_runtime" not in entry]
     frame = _frame(entries, range(len(entries)), file.name)
     tokens = frame.get("num_input_tokens_seen")
-    if tokens is not None and not tokens.any():
+    if tokens is not None and tokens.isin([0, math.nan]).all():
         del frame["num_input_tokens_seen"]
     step, planned = state.get("global_step"), state.get("max_steps")
     if isinstance(step, int) and isinstance(planned, int):
