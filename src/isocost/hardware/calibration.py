@@ -1,6 +1,7 @@
 """From measured speeds to a profile: a Bayesian update of each machine's log factors."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from isocost.hardware.measurements import Measurements, gather_measurements
 from isocost.hardware.memory import HEADROOM, memory_gb
 from isocost.hardware.profile import Profile
 from isocost.hardware.rates import FACTORS
-from isocost.hardware.setup import SetupOptions
+from isocost.hardware.setup import SettingOptions, SetupOptions
 from isocost.hardware.speed_table import SpeedTable, in_row
 from isocost.hardware.step import tokens_per_second
+from isocost.options import pick
 
 MOST_GROUPS = 200
 
@@ -90,7 +92,17 @@ def _loadings(runs: Measurements) -> tuple[list[str], np.ndarray, np.ndarray]:
     return list(spreads), np.array(list(spreads.values())), belongs[runs.setup_index]
 
 
-def _calibrated(runs: Measurements) -> Calibrated:
+def _shared_settings(runs: Measurements, defaults: SetupOptions) -> dict[str, dict[str, Any]]:
+    shared: dict[str, dict[str, Any]] = {}
+    for row, index in zip(runs.rows, runs.setup_index, strict=True):
+        stated = pick(SettingOptions, defaults) | dict(row.options)
+        name = runs.setups[index].gpu.name
+        so_far = shared.get(name, stated).items()
+        shared[name] = {key: it for key, it in so_far if it is not None and stated.get(key) == it}
+    return shared
+
+
+def _calibrated(runs: Measurements, defaults: SetupOptions) -> Calibrated:
     """Gauss-Newton on the factors in units of their spreads, with outliers weighted down."""
     names, spreads, belongs = _loadings(runs)
     rates, count = runs.rates(fitted().constants), len(runs.rows)
@@ -120,6 +132,7 @@ def _calibrated(runs: Measurements) -> Calibrated:
         scatter=scatter,
         rows=count,
         gpus=tuple(dict.fromkeys(setup.gpu.name for setup in runs.setups)),
+        settings=_shared_settings(runs, defaults),
     )
     cold = tokens_per_second(runs.work, runs.layout, rates)
     return Calibrated(profile, runs, cold, np.exp(runs.log_speed + remaining / (1 - leverage)))
@@ -134,6 +147,6 @@ def calibrate_table(table: SpeedTable, defaults: SetupOptions, context: int) -> 
     devices = _unlisted_devices(table, defaults)
     runs = gather_measurements(table, defaults, context, devices)
     _refuse_impossible(table, runs)
-    calibrated = _calibrated(runs)
+    calibrated = _calibrated(runs, defaults)
     seen = tuple(_with_memory_seen(device, runs) for device in devices)
     return replace(calibrated, profile=replace(calibrated.profile, devices=seen))

@@ -21,7 +21,7 @@ class Candidates:
     work: Workload
     setup: Setup
     entry: np.ndarray
-    """The workload of each layout, in ascending order."""
+    """The workload of each layout."""
     layout: LayoutArrays
 
     def kept(self, index: Numbers) -> "Candidates":

@@ -23,6 +23,7 @@ PRIORS = {
     "wave_waste": Prior(0.5, 0.5, "share of the last wave's idle tiles that is paid for"),
     "misaligned": Prior(0.5, 0.5, "extra time when a size is not a multiple of 8"),
     "kernel_us": Prior(4, 0.4, "microseconds of fixed cost in a kernel"),
+    "redone_matmuls": Prior(0.85, 0.1, "share that PyTorch recomputes, as it can skip the last"),
     # Attention, as a share of the best matmul's rate over causal model FLOPs
     "flash_ampere": Prior(0.62, 0.1, "FlashAttention 2 before Hopper"),
     "flash_hopper": Prior(0.38, 0.1, "FlashAttention 2, which does not use Hopper's instructions"),

@@ -109,9 +109,7 @@ def _elementwise(work: Workload, layout: LayoutArrays, rates: Rates, share: Plac
     rotated = work.query_width + work.kv_width / 2
     # A gated feed-forward marks the Llama design, whose norms and positions eager code composes.
     norms = 2 * _NORM_TRAFFIC * share.norm_tokens * work.width
-    norms += (
-        split_tokens * rotated * (_ROTARY_TRAFFIC * work.gated + _NORM_TRAFFIC / 2 * work.qk_norm)
-    )
+    norms += split_tokens * rotated * (_ROTARY_TRAFFIC * work.gated + _NORM_TRAFFIC * work.qk_norm)
     norms *= 1 + (constants["composed_passes"] - 1) * rates.eager * work.gated
     activations = work.active_ffn * (
         _PLAIN_TRAFFIC + (_GATED_TRAFFIC - _PLAIN_TRAFFIC) * work.gated
@@ -138,7 +136,8 @@ def layer_seconds(
     # PyTorch selects by operation, keeping every other matmul. Megatron selects attention.
     by_operation = _SELECTIVE_MATMUL_SHARE * matmuls.forward + elementwise.forward
     selective = np.where(rates.pytorch_kernels, by_operation, attention.forward)
-    full = matmuls.forward + attention.forward + elementwise.forward
+    redone = np.where(rates.pytorch_kernels, rates.constants["redone_matmuls"], 1)
+    full = redone * matmuls.forward + attention.forward + elementwise.forward
     return {
         "matmuls": matmuls.both,
         "attention": attention.both,

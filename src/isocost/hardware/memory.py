@@ -79,8 +79,9 @@ def memory_bytes(work: Workload, layout: LayoutArrays, rates: Rates) -> dict[str
     interleaving = 1 + (layout.virtual_stages > 1) / layout.virtual_stages
     in_flight = np.minimum(share.micro_batches, 1 + (layout.pp - 1) * interleaving)
     one_micro_batch = share.stage_layers * kept
+    chunks = np.where(rates.remakes_logits, rates.loss_chunks, 1)
     logit_bytes = np.where(rates.eager | rates.hand_fused, _PLAIN_LOGIT_BYTES, _FUSED_LOGIT_BYTES)
-    logits = np.minimum(share.tokens / rates.loss_chunks * share.vocab, rates.most_logits)
+    logits = np.minimum(share.tokens * share.vocab / chunks, rates.most_logits)
     logits = logits * logit_bytes
     # The first stage holds the most micro-batches, and the last holds the logits.
     last_is_fullest = logits >= (in_flight - 1) * one_micro_batch
@@ -88,10 +89,11 @@ def memory_bytes(work: Workload, layout: LayoutArrays, rates: Rates) -> dict[str
     # Transformer Engine stacks sum gradients in the format that they exchange.
     gradient_bytes = np.where(rates.vendor_kernels, rates.gradient_bytes, state_bytes)
     gathered = (layout.tp > 1) * _GATHERED_COPIES * share.tokens * work.width * rates.number_bytes
+    moments = 2 - rates.muon * (1 - share.embedding_params / share.params)
     return {
         "weights": rates.number_bytes * np.where(share.regathers, in_use, share.params),
         "gradients": gradient_bytes * np.where(shards_gradients, owned, share.params),
-        "optimizer": owned * (state_bytes * (2 + (rates.master_weights | share.regathers))),
+        "optimizer": owned * (state_bytes * (moments + (rates.master_weights | share.regathers))),
         "activations": activations + np.maximum(made - kept, made / 4),
         "logits": last_is_fullest * logits,
         "buffers": (share.replicas > 1) * rates.gradient_bytes * in_use + gathered,

@@ -29,6 +29,8 @@ class Profile:
     """Of the measurements about the calibrated model, as a multiple of the usual."""
     rows: int
     gpus: tuple[str, ...]
+    settings: dict[str, dict[str, str | bool | int | float]]
+    """For each GPU, those that all its rows share. They become its defaults."""
     devices: tuple[Gpu, ...] = ()
     """Those measured that the built-in catalogue lacks."""
 

@@ -17,7 +17,7 @@ _STREAMING_SHARE = 0.85
 _POWER_LIMITED = ("hopper", "blackwell", "blackwell-ultra")
 _HALVINGS: dict[NumberFormat, int] = {"fp8": 1, "fp4": 2}
 _GPU_TILE, _CPU_TILE = 128, 8
-_CPU_KERNEL_SECONDS = 10e-6
+_CPU_KERNEL_SECONDS = 7e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,8 @@ class Rates:
     memory_bytes_per_s: Numbers
     kernel_seconds: Numbers
     host_scale: Numbers
+    """Seconds for each millisecond of the host constants."""
+    most_graphed_params: Numbers
     link_bytes_per_s: Numbers
     network_bytes_per_s: Numbers
     link_seconds: Numbers
@@ -104,7 +106,7 @@ def _attention_share(gpu: Gpu, software: Software, constants: Constants) -> floa
     if stack.name == "pytorch-fsdp" and not software.compiled:
         pytorch = min(pytorch, constants["flash_early"])
     by_kernels = {"pytorch": pytorch, "fused": (pytorch * tuned) ** 0.5, "vendor": tuned}
-    return gpu.best_matmul * by_kernels[stack.kernels]
+    return gpu.best_matmul * by_kernels["fused" if stack.asks_for_cudnn else stack.kernels]
 
 
 def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
@@ -116,14 +118,17 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
     eager = stack.kernels == "pytorch" and not software.compiled
     host = constants["nanotron_host"] if stack.name == "nanotron" else 1.0
     network = constants["nanotron_network"] if stack.name == "nanotron" else 1.0
+    # A CPU widens each number to fp32 to work on it, so narrower numbers save it nothing.
+    streaming = _STREAMING_SHARE * (number_bytes / 4 if on_cpu else 1)
     return Rates(
         slowdown=1.0,
         matmul_flops=_matmul_flops(gpu, software.number_format, constants),
         head_flops=_matmul_flops(gpu, wide_format, constants),
         attention_flops=gpu.peak_flops(wide_format) * _attention_share(gpu, software, constants),
-        memory_bytes_per_s=gpu.memory_gb_per_s * 1e9 * _STREAMING_SHARE,
+        memory_bytes_per_s=gpu.memory_gb_per_s * 1e9 * streaming,
         kernel_seconds=_CPU_KERNEL_SECONDS if on_cpu else constants["kernel_us"] * 1e-6,
         host_scale=0.0 if on_cpu else host * 1e-3,
+        most_graphed_params=stack.most_graphed_params * software.compiled,
         link_bytes_per_s=gpu.link_gb_per_s * 1e9 * constants["link_share"],
         network_bytes_per_s=gpu.network_gb_per_s * 1e9 * constants["network_share"] * network,
         link_seconds=constants["link_us"] * 1e-6,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
-from isocost.hardware.columns import Numbers, take
+from isocost.hardware.columns import Numbers, join, take
 from isocost.hardware.layout import (
     LAYOUT_FIELDS,
     Layout,
@@ -15,13 +15,16 @@ from isocost.hardware.layout import (
 from isocost.hardware.memory import memory_gb, usable_gb
 from isocost.hardware.rates import Rates
 from isocost.hardware.setup import Setup
-from isocost.hardware.step import tokens_per_second
+from isocost.hardware.step import step_seconds, tokens_per_second
 from isocost.hardware.workload import Workload, make_workload
 from isocost.shapes.arrays import FloatArray, ShapeArrays
 
 # Arrays of this length stay in the processor's cache.
 _BLOCK = 6000
-_FINALISTS = 3
+_FINALISTS = 4
+_UNAVOIDABLE = ("matmuls", "attention", "elementwise", "loss", "stragglers")
+# The unavoidable share of a step at which a workload skips each round of the search.
+_GOOD_ENOUGH = (1, 0.94, 0.8)
 
 
 def evaluate(
@@ -68,14 +71,33 @@ def _with_likely_batching(candidates: Candidates) -> Candidates:
     pp = fitting.layout.pp
     most = np.where(pp > 1, np.minimum(most, fitting.replica_batch() / (8 * pp)), most)
     fitting = fitting.with_layout(micro_batch=_largest(OPTIONS["micro_batch"](fitting), most))
-    return fitting.with_layout(virtual_stages=_largest(OPTIONS["virtual_stages"](fitting), 4))
+    return fitting.with_layout(virtual_stages=_largest(OPTIONS["virtual_stages"](fitting), 8))
+
+
+def _useful_share(work: Workload, layout: LayoutArrays, rates: Rates) -> Numbers:
+    parts = step_seconds(work, layout, rates)
+    return sum(parts[name] for name in _UNAVOIDABLE) / sum(parts.values())
+
+
+def _best_few(candidates: Candidates) -> Candidates:
+    speeds = evaluate(tokens_per_second, candidates)
+    return candidates.kept(best_of_each(candidates.entry, speeds, _FINALISTS))
 
 
 def _finalists(work: Workload, setup: Setup) -> Candidates:
+    """Splits are tried from plain to elaborate, until a workload has one that wastes little."""
     open_parts = {name: np.full(len(work.gpus), np.nan) for name in LAYOUT_FIELDS}
     splits = branch(start(work, setup, LayoutArrays(**open_parts)), "tp", "cp", "pp", "dp", "ep")
-    likely = _with_likely_batching(branch(splits, "sharding", "recompute"))
-    return likely.kept(best_of_each(likely.entry, evaluate(tokens_per_second, likely), _FINALISTS))
+    tp, cp, pp = splits.layout.tp, splits.layout.cp, splits.layout.pp
+    unusual = (cp > 1) | (tp > setup.gpu.gpus_per_node) | (pp > splits.replica_batch())
+    rounds = np.where(unusual, 2, tp * pp > 1)
+    useful, found = np.zeros(len(work.gpus)), []
+    for number, enough in enumerate(_GOOD_ENOUGH):
+        tried = splits.kept((rounds == number) & (useful[splits.entry] < enough))
+        found.append(_best_few(_with_likely_batching(branch(tried, "sharding", "recompute"))))
+        np.maximum.at(useful, found[-1].entry, evaluate(_useful_share, found[-1]))
+    entry = np.concatenate([each.entry for each in found])
+    return _best_few(Candidates(work, setup, entry, join([each.layout for each in found])))
 
 
 @dataclass(frozen=True)

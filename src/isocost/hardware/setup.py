@@ -1,7 +1,7 @@
 """The GPU, software and measurements that a prediction is made for."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Unpack
+from typing import Annotated, Any, Unpack
 
 import numpy as np
 
@@ -14,7 +14,13 @@ from isocost.hardware.constants import fitted
 from isocost.hardware.layout import LayoutArrays
 from isocost.hardware.profile import Profile, ProfileSource, load_profile
 from isocost.hardware.rates import FACTORS, Rates, make_rates
-from isocost.hardware.software import Software, SoftwareOptions, make_software
+from isocost.hardware.software import (
+    DEFAULT_STACK,
+    Software,
+    SoftwareOptions,
+    find_stack,
+    make_software,
+)
 from isocost.hardware.workload import Workload
 from isocost.options import pick
 from isocost.units import parse_count, parse_quantity
@@ -23,12 +29,17 @@ DEFAULT_GPU = "h100"
 BITS_PER_BYTE = 8
 
 
-class _SiteOptions(SoftwareOptions, total=False):
-    gpu_file: Annotated[FilePath | None, "TOML that adds GPUs or changes prices."]
+class SettingOptions(SoftwareOptions, total=False):
+    """Those that are also columns of a speed table."""
+
     gpus_per_node: Annotated[int | None, "GPUs joined by the fast link. Default: the GPU's usual."]
     internode_gbps_per_node: Annotated[
         float | None, "A node's network rate in gigabits a second. Default: the GPU's usual."
     ]
+
+
+class _SiteOptions(SettingOptions, total=False):
+    gpu_file: Annotated[FilePath | None, "TOML that adds GPUs or changes prices."]
 
 
 class ClusterOptions(_SiteOptions, total=False):
@@ -108,7 +119,17 @@ def _on_cluster(gpu: Gpu, gpus_per_node: int | None, gigabits: float | None) -> 
     return gpu
 
 
+def _measured_settings(measured: dict[str, Any], stack: str | None) -> dict[str, Any]:
+    """The software's settings do not carry over to another stack, though the cluster's do."""
+    if stack is None or find_stack(stack) == find_stack(measured.get("stack", DEFAULT_STACK)):
+        return measured
+    return {
+        name: it for name, it in measured.items() if name not in SoftwareOptions.__annotations__
+    }
+
+
 def make_setup(**options: Unpack[SetupOptions]) -> Setup:
+    """What is left out is as the profile measured it, or else the usual choice."""
     source, gpu = options.get("profile"), options.get("gpu")
     profile = None if source is None else load_profile(source)
     if gpu is None:
@@ -117,5 +138,8 @@ def make_setup(**options: Unpack[SetupOptions]) -> Setup:
         gpu = profile.gpus[0] if profile else DEFAULT_GPU
     if isinstance(gpu, str):
         gpu = find_gpu(gpu, options.get("gpu_file"), extra=profile.devices if profile else ())
-    gpu = _on_cluster(gpu, options.get("gpus_per_node"), options.get("internode_gbps_per_node"))
-    return Setup(gpu, make_software(gpu, **pick(SoftwareOptions, options)), profile)
+    settings = {k: v for k, v in pick(SettingOptions, options).items() if v is not None}
+    if profile and gpu.name in profile.settings:
+        settings = _measured_settings(profile.settings[gpu.name], settings.get("stack")) | settings
+    gpu = _on_cluster(gpu, settings.get("gpus_per_node"), settings.get("internode_gbps_per_node"))
+    return Setup(gpu, make_software(gpu, **pick(SoftwareOptions, settings)), profile)

@@ -45,6 +45,10 @@ class Stack:
 
     kernels: Literal["pytorch", "fused", "vendor"] = "pytorch"
     """PyTorch's own; hand-fused with FlashAttention; or the GPU maker's, as Transformer Engine."""
+    asks_for_cudnn: bool = False
+    """PyTorch's attention is told to prefer cuDNN's kernel."""
+    most_graphed_params: float = 0
+    """Up to this size, a compiled step on one GPU is one CUDA graph."""
     overlaps_gradients: bool = True
     gradient_bytes: int = 4
     """Size of a gradient as exchanged, when there are master weights."""
@@ -84,6 +88,8 @@ _STACKS = (
         splits_fp8=False,
         splits_vocab=False,
         most_logits=2**29,
+        asks_for_cudnn=True,
+        most_graphed_params=200e6,
         compiled=True,
         sequence_parallel=False,
     ),
@@ -191,21 +197,25 @@ class Software:
         return ", ".join([self.stack.name, self.precision, *shown, self.optimizer])
 
 
-def usual_stack(shape: Shape) -> str:
-    """Our own trainer, unless the model has experts, which it cannot train."""
-    return DEFAULT_STACK if shape.experts == 1 else _MEGATRON.name
+def usual_stack(shape: Shape) -> str | None:
+    """A stack for a model with experts, which our own trainer cannot train. None is the default."""
+    return None if shape.experts == 1 else _MEGATRON.name
 
 
 def _choose(kind: str, name: str, known: Any, aliases: dict[str, str]) -> str:
-    plain = "-".join(name.lower().replace("_", " ").split())
+    plain = "-".join(str(name).lower().replace("_", " ").split())
     if aliases.get(plain, plain) not in known:
         raise unknown_name(kind, name, known)
     return aliases.get(plain, plain)
 
 
+def find_stack(name: str) -> Stack:
+    return STACKS[_choose("stack", name, STACKS, _STACK_ALIASES)]
+
+
 def make_software(gpu: Gpu, **options: Unpack[SoftwareOptions]) -> Software:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    stack = STACKS[_choose("stack", given.get("stack", DEFAULT_STACK), STACKS, _STACK_ALIASES)]
+    stack = find_stack(given.get("stack", DEFAULT_STACK))
     on_cpu = gpu.family == "cpu"
     usual = "fp32" if on_cpu else "bf16" if "bf16" in gpu.tflops else "fp16"
     precision = _choose("precision", given.get("precision", usual), PRECISIONS, _PRECISION_ALIASES)

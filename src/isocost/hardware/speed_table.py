@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from isocost.errors import InputError
 from isocost.hardware.layout import LAYOUT_FIELDS, Layout
-from isocost.hardware.setup import SetupOptions
-from isocost.hardware.software import Software, SoftwareOptions
+from isocost.hardware.setup import SettingOptions
+from isocost.hardware.software import Software
+from isocost.options import pick
 from isocost.runs.options import TableSource
 from isocost.runs.run_table import row_shape
 from isocost.runs.tables import Column, read_table
@@ -44,7 +45,6 @@ _COLUMNS = (
     Column("tokens_per_s", aliases=("tokens_per_second", "tokens_per_sec", "tokens_s", "tok_s")),
     Column("peak_memory_gb"),
 )
-_OPTIONS = ("gpus_per_node", "internode_gbps_per_node", *SoftwareOptions.__annotations__)
 _SPELLINGS = {
     "sharding": {
         **dict.fromkeys(("ddp", "noshard", "zero0"), "none"),
@@ -68,7 +68,7 @@ class SpeedRow:
     gpus: int | None
     context: int | None
     global_batch: int | None
-    options: SetupOptions
+    options: SettingOptions
     layout: Mapping[str, Any]
     tokens_per_s: float | None
     peak_memory_gb: float | None
@@ -109,7 +109,7 @@ def _speed_row(cells: dict[str, Any]) -> SpeedRow:
         gpus=cells.get("gpus"),
         context=cells.get("context"),
         global_batch=cells.get("global_batch"),
-        options=cast(SetupOptions, {name: cells[name] for name in _OPTIONS if name in cells}),
+        options=pick(SettingOptions, cells),
         layout=layout,
         tokens_per_s=cells.get("tokens_per_s"),
         peak_memory_gb=cells.get("peak_memory_gb"),

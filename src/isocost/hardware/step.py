@@ -34,6 +34,7 @@ def _host_seconds(work: Workload, layout: LayoutArrays, rates: Rates, share: Pla
         + constants["host_collective_ms"] * (1.0 * (layout.tp > 1) + share.regathers)
         + constants["host_routing_ms"] * (work.experts > 1)
     )
+    milliseconds *= (work.gpus > 1) | (share.params > rates.most_graphed_params)
     return milliseconds * rates.host_scale * (1 + (layout.recompute != KEEP_ALL) / 3)
 
 
