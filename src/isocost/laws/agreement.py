@@ -17,11 +17,10 @@ from isocost.laws.allocation import (
 from isocost.laws.envelope import Reign
 from isocost.laws.isoflop import Valley
 from isocost.laws.law import Law
-from isocost.laws.routes import allocator_through, envelope_optima, valley_optima
+from isocost.laws.optima import AHEAD, allocator_through, envelope_optima, valley_optima
 from isocost.results import EVIDENCE
 
-_AHEAD = 10
-"""The routes are compared at this multiple of the largest run's compute."""
+_WIDEST_SPAN = 1000
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Agreement:
 
 
 def compare_routes(law: Law, valleys: list[Valley], reigns: list[Reign]) -> Agreement:
-    flops = _AHEAD * law.fitted_range.flops[1]
+    flops = AHEAD * law.fitted_range.flops[1]
     routes = {}
     for route in ("envelope", "isoflop"):
         try:
@@ -62,9 +61,11 @@ def compare_routes(law: Law, valleys: list[Valley], reigns: list[Reign]) -> Agre
 def _parametric(law: Law, flops: float) -> RouteAnswer:
     if law.size_doubt is not None:
         return RouteAnswer(refusal=law.size_doubt)
-    # The exponent describes the fitted form, so the form's own error is left out of it.
+    # As in the other routes, the exponent is that over the fitted runs, with no form error.
     exact = replace(law, error=law.error and replace(law.error, bend=0.0, tilt=0.0))
-    budgets, reach = (flops / _AHEAD**2, flops), np.log(_AHEAD**2)
+    most = law.fitted_range.flops[1]
+    budgets = min(max(law.fitted_range.flops[0], most / _WIDEST_SPAN), most / AHEAD), most
+    reach = np.log(budgets[1] / budgets[0])
     low, high = (np.log(best_size_draws(exact, budget)) for budget in budgets)
     slope = float(np.diff(np.log(best_sizes(law, budgets)))[0] / reach)
     return RouteAnswer(estimate_from(slope, (high - low) / reach), best_size(law, flops))

@@ -1,23 +1,29 @@
 """What `fit` returns."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from isocost.estimate import Estimate
-from isocost.laws.agreement import Agreement
 from isocost.laws.allocation import on_budget
-from isocost.laws.backtest import Backtest
-from isocost.laws.envelope import Curve, Reign
-from isocost.laws.forecaster import FORECAST_FORMS
-from isocost.laws.isoflop import Valley
+from isocost.laws.forms import FORMS
 from isocost.laws.law import Law
 from isocost.laws.points import COUNTINGS, Counting
 from isocost.laws.sample import Sample
 from isocost.laws.savings import Saving
 from isocost.results import EVIDENCE, Facts, Notes, Result, Summary, Table
-from isocost.runs.run_table import Skipped
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import textbook_flops
 from isocost.units import format_count, format_loss, format_scientific
+
+# These bring in pandas, which `predict` and `--help` do without.
+if TYPE_CHECKING:
+    from isocost.laws.agreement import Agreement
+    from isocost.laws.backtest import Backtest
+    from isocost.laws.envelope import Curve, Reign
+    from isocost.laws.isoflop import Valley
+    from isocost.runs.run_table import Skipped
 
 _ROWS_SHOWN = 12
 
@@ -146,7 +152,7 @@ class Fit(Result):
         said = [
             f"The form is {self.form}: the mean of {self.resamples:,} refits that favour the best "
             "runs, and lean on public sweeps where the runs say little."
-            if self.form in FORECAST_FORMS
+            if self.form not in FORMS
             else f"The form is {self.form}, by the Chinchilla paper's method: the summed Huber "
             f"loss is {self.objective:.6e}, with {self.resamples:,} bootstrap refits.",
             f"N is {COUNTINGS[self.counting]}, D is tokens and C = 6ND. The runs span "

@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from isocost.errors import NoAnswerError, unknown_name
+from isocost.laws.allocation import best_size
 from isocost.laws.audit import Audit, audit_runs, name_rows
 from isocost.laws.classic import DEFAULT_RESAMPLES, fit_form, require_columns
 from isocost.laws.forecaster import FORECAST_FORMS, best_forecast_form, forecast
 from isocost.laws.forms import FORMS, Form
 from isocost.laws.identify import size_doubt
+from isocost.laws.isoflop import Valley, find_valleys
 from isocost.laws.law import Law
+from isocost.laws.optima import AHEAD, allocator_through, valley_optima
 from isocost.laws.points import Counting
 from isocost.laws.sample import Sample
 from isocost.laws.scope import FittedRange
@@ -18,6 +21,7 @@ from isocost.laws.surfaces import DRAWS, Fitted
 from isocost.laws.tabulated import family_of, sample_of
 from isocost.runs.run_table import RunTable
 
+_MOST_TILT = 0.25
 _LEAST_FALL = 0.002
 _NEAR_THE_BEST = 1.25
 _NOTABLE_MISS = 0.03
@@ -45,6 +49,8 @@ def fit_audited(
     law = law_of(fitted, sample)
     doubt = size_doubt(sample) if chosen.allocates else _one_quantity(chosen)
     law = replace(law, counting=counting, family=family_of(audit.runs, sample), size_doubt=doubt)
+    if doubt is None:
+        law = _open_to_the_valleys(law, find_valleys(audit.runs, sample))
     warnings = (*audit.warnings, *_fit_warnings(law, sample, audit, resamples))
     return replace(law, warnings=warnings), fitted
 
@@ -73,6 +79,22 @@ def _form_named(name: str) -> Form:
     if name.lower() not in forms:
         raise unknown_name("form", name, forms)
     return forms[name.lower()]
+
+
+def _open_to_the_valleys(law: Law, valleys: list[Valley]) -> Law:
+    """Widen the range of the best size until it takes in where the IsoFLOP valleys point."""
+    try:
+        rule = allocator_through("isoflop", *valley_optima(valleys))
+    except NoAnswerError:
+        return law
+    flops = AHEAD * law.fitted_range.flops[1]
+    size = float(rule.params_for_flops(flops))
+    while law.error is not None and law.error.tilt < _MOST_TILT:
+        own = best_size(law, flops)
+        if (own.low or size) <= size <= (own.high or size):
+            break
+        law = replace(law, error=replace(law.error, tilt=1.2 * law.error.tilt))
+    return law
 
 
 def _one_quantity(form: Form) -> str:

@@ -6,61 +6,44 @@ The forecast is therefore the mean of many refits, each with its own such choice
 resample of the runs and its own draw from the prior.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from isocost.laws.forms import FORMS, SHAPE_TERMS, Form, Term
-from isocost.laws.prior import PRIOR, Prior, paired_normals, prior_misfits
+from isocost.laws.pilot import TOLERANCE, Pilot, pilot_fit
+from isocost.laws.prior import PRIOR, Prior, paired_normals, textbook_prior
 from isocost.laws.problem import Problem
 from isocost.laws.sample import Sample
-from isocost.laws.solver import Huber, Misfit, Student, information, solve
-from isocost.laws.structure import textbook_share
+from isocost.laws.solver import Huber, Misfit, solve
+from isocost.laws.structure import chance_of_pattern
 from isocost.laws.surfaces import DRAWS, Fitted, Surfaces, form_error
 from isocost.shapes.arrays import FloatArray
 
 _SHORT_RUNS = Term("T", "tokens", 1.5)
 """Runs of few steps lose more than the main terms say. This keeps them from bending the rest."""
 
-_TRUST = (6.0, 100.0)
+_TRUST = (5.0, 80.0)
 """The runs count as this many independent ones in all: their errors are mostly shared."""
 _LOCALITY = (0.4, 1.4)
-"""A run's weight is its progress to this power."""
-_DEGREES = 5.0
-_USUAL_NOISE = 0.005
-_LEAST_NOISE = 1e-5
+_EQUAL_SHARE = 0.4
+"""The share of refits in which size and tokens grow alike, as several studies found."""
+_JITTER = 0.7
+"""Below one, since resampling the runs brings in part of their noise already."""
+_SHARED_NOISE = 0.2
+"""The share of the noise's variance that the runs of one model have in common."""
+_TEXTBOOK_LOG_ODDS = -2.5
+_MOST_TEXTBOOK_SHARE = 0.95
+_UNREMARKABLE = 0.1
 _FEWEST_REFITS = 60
+_REACH = (1, 3, 10, 30, 100, 1e3, 1e4)
+"""Multiples of the runs' compute at which the refits are averaged."""
+
 _REPEATED = 1.5
 _FEWEST_SHAPES = 6
 _LEAST_SHAPE_SPREAD = 0.3
 _FOLDS = 8
 _CLEARLY_LESS = 0.85
-_TOLERANCE = 1e-4
-_REACH = (1, 3, 10, 30, 100, 1e3, 1e4)
-"""Multiples of the runs' compute at which the refits are averaged."""
-
-
-@dataclass(frozen=True)
-class Pilot:
-    """A first fit, which tells how far along each run is and how noisy the runs are."""
-
-    sample: Sample
-    problem: Problem
-    unknowns: FloatArray
-    progress: FloatArray
-    """The log of the compute that reaches each run's loss at best, less that of the best run."""
-    counts: FloatArray
-    """The rows that each run stands for."""
-    noise: float
-
-    def weights(self, locality: FloatArray | float = 1.0) -> FloatArray:
-        """They sum to one."""
-        weights = self.counts * np.exp(locality * self.progress)
-        return weights / weights.sum(axis=-1, keepdims=True)
-
-    def misfit(self, weights: FloatArray, observed: FloatArray | None = None) -> Misfit:
-        observed = self.sample.log_loss if observed is None else observed
-        return Misfit(self.problem, observed, Student(self.noise, _DEGREES), weights)
 
 
 def _forecast_form(*, shape: bool, repeats: bool) -> Form:
@@ -101,106 +84,71 @@ def _left_out_miss(sample: Sample, form: Form, prior: Prior) -> float:
     pilot = pilot_fit(sample, form, prior)
     folds = pilot.sample.models % _FOLDS
     weights = pilot.weights(0.5) * (folds != np.arange(_FOLDS)[:, None])
-    misfits = [pilot.misfit(_TRUST[1] * weights), *prior_misfits(pilot.problem, prior)]
-    refits = solve(misfits, np.tile(pilot.unknowns, (_FOLDS, 1)), tolerance=_TOLERANCE).unknowns
+    misfits = pilot.objective(_TRUST[1] * weights)
+    refits = solve(misfits, np.tile(pilot.unknowns, (_FOLDS, 1)), tolerance=TOLERANCE).unknowns
     predicted = pilot.problem(refits)[0][folds, np.arange(len(folds))]
     return float(np.abs(predicted - pilot.sample.log_loss).mean())
 
 
 def forecast(sample: Sample, form: Form, prior: Prior = PRIOR, refits: int = DRAWS) -> Fitted:
     pilot = pilot_fit(sample, form, prior)
-    unknowns = _refits(pilot, prior, max(refits, _FEWEST_REFITS))
+    unknowns = _refits(pilot, max(refits, _FEWEST_REFITS))
     draws = Surfaces.of(form, **pilot.problem.coefficients(unknowns))
     surface = _mean_surface(pilot, draws)
     residuals = np.log(surface.loss(pilot.sample.runs)[0]) - pilot.sample.log_loss
-    objective = pilot.weights() @ Student(pilot.noise, _DEGREES)(residuals)[0]
+    misfit = pilot.misfit(pilot.weights(1.0))
+    objective = pilot.weights(1.0) @ misfit.penalty(residuals)[0]
     error = form_error(pilot.sample, pilot.noise, prior.bend, prior)
     return Fitted(surface, draws, error, float(objective))
 
 
-def pilot_fit(sample: Sample, form: Form, prior: Prior = PRIOR) -> Pilot:
-    sample, counts = sample.thinned()
-    problem = Problem(form, sample.runs)
-    beliefs = prior_misfits(problem, prior)
-    starts = problem.starts(float(np.median(sample.loss)))
-    progress = np.log(sample.flops / sample.flops.max())
-    pilot = Pilot(sample, problem, starts[0], progress, counts, 2 * _USUAL_NOISE)
-    misfit = pilot.misfit(np.sqrt(np.prod(_TRUST)) * pilot.weights(0.5))
-    unknowns = solve([misfit, *beliefs], starts, tolerance=_TOLERANCE).best
-    log_excess = np.log(np.exp(problem.log_loss(unknowns)) - np.exp(unknowns[0]) + 1e-12)
-    progress = (log_excess.min() - log_excess) / np.exp(prior.decay[0])
-    pilot = replace(pilot, unknowns=unknowns, progress=progress)
-    for _ in range(12):
-        before, pilot = pilot.noise, _with_noise_measured(pilot, beliefs)
-        if abs(pilot.noise / before - 1) < 0.1:
-            break
-    return pilot
-
-
-def _with_noise_measured(pilot: Pilot, beliefs: list[Misfit]) -> Pilot:
-    """Refit with the runs trusted in full, and take the noise from what is left."""
-    weights = pilot.weights(NL) * len(pilot.sample)
-    misfits = [pilot.misfit(weights), *beliefs]
-    unknowns = solve(misfits, pilot.unknowns[None], tolerance=_TOLERANCE).best
-    predicted, jacobian = (each[0] for each in pilot.problem(unknowns[None]))
-    residuals = predicted - pilot.sample.log_loss
-    spread = np.linalg.pinv(information(misfits, unknowns), hermitian=True) @ jacobian
-    pull = weights * misfits[0].penalty(residuals)[1]
-    # A run that the fit can follow freely says nothing about the noise.
-    free = np.clip(1 - pull * (jacobian * spread).sum(axis=0), 0, 1)
-    variance = (pull * residuals**2).sum() * pilot.noise**2 / max(weights @ free, 1e-9)
-    share = free.sum() / (free.sum() + 2)
-    noise = max(variance, 1e-300) ** (share / 2) * _USUAL_NOISE ** (1 - share)
-    return replace(pilot, unknowns=unknowns, noise=max(float(noise), _LEAST_NOISE))
-
-
-NL = 0.7
-
-
-def _refits(pilot: Pilot, prior: Prior, count: int) -> FloatArray:
+def _refits(pilot: Pilot, count: int) -> FloatArray:
     """(count, K) unknowns. The generator is seeded, so one table always gives one law."""
     random = np.random.default_rng(0)
     sample = pilot.sample
-    textbook_pairs = round(textbook_share(sample) * count / 2)
-    pairs = count // 2 - textbook_pairs
-    trust = np.minimum(np.geomspace(*_TRUST, pairs), len(sample))[:, None]
-    locality = random.permutation(np.linspace(*_LOCALITY, pairs))[:, None]
-    weights = np.repeat(trust * pilot.weights(locality), 2, axis=0)
-    resampled = weights * random.exponential(size=(2 * pairs, len(sample)))[:, sample.trunks]
-    resampled *= weights.sum(axis=1, keepdims=True) / resampled.sum(axis=1, keepdims=True)
-    textbook = replace(prior, **TEXTBOOK)
+    textbook = replace(pilot, prior=textbook_prior(pilot.prior)).settled(0.0)
+    textbook_pairs = round(_textbook_share(pilot, textbook) * count / 2)
+    equal_pairs = round(_EQUAL_SHARE * (count // 2 - textbook_pairs))
+    equal = replace(pilot, prior=replace(pilot.prior, equal_exponents=True))
+    whole = np.ones((2 * textbook_pairs, len(sample)))
     return np.concatenate(
         [
-            _jittered_fits(pilot, prior, resampled, random, JIT),
-            _jittered_fits(
-                pilot, textbook, np.ones((2 * textbook_pairs, len(sample))), random, 1.0
-            ),
+            _local_fits(pilot, count // 2 - textbook_pairs - equal_pairs, random),
+            _local_fits(equal, equal_pairs, random),
+            _jittered_fits(textbook, whole, textbook.noise, random),
         ]
     )
 
 
+def _local_fits(pilot: Pilot, pairs: int, random: np.random.Generator) -> FloatArray:
+    """Refits that each draw a trust, a locality and a weight for every training run."""
+    trust = np.minimum(np.geomspace(*_TRUST, pairs), len(pilot.sample))[:, None]
+    locality = random.permutation(np.linspace(*_LOCALITY, pairs))[:, None]
+    weights = np.repeat(trust * pilot.weights(locality), 2, axis=0)
+    resampled = weights * random.exponential(size=weights.shape)[:, pilot.sample.trunks]
+    resampled *= weights.sum(axis=1, keepdims=True) / resampled.sum(axis=1, keepdims=True)
+    return _jittered_fits(pilot, resampled, _JITTER * pilot.noise, random)
+
+
+def _textbook_share(pilot: Pilot, textbook: Pilot) -> float:
+    """The chance that the Chinchilla form is exact here, and all else is independent noise."""
+    log_odds = _TEXTBOOK_LOG_ODDS + textbook.log_evidence() - pilot.settled(0.0).log_evidence()
+    # Evidence takes the residuals for random. Where they plainly are not, it is discounted.
+    log_odds += 2 * min(0.0, np.log(chance_of_pattern(pilot.sample) / _UNREMARKABLE))
+    return float(min(_MOST_TEXTBOOK_SHARE, (1 + np.tanh(log_odds / 2)) / 2))
+
+
 def _jittered_fits(
-    pilot: Pilot, prior: Prior, weights: FloatArray, random: np.random.Generator, jitter
+    pilot: Pilot, weights: FloatArray, noise: float, random: np.random.Generator
 ) -> FloatArray:
     """A fit for each row of weights, with fresh noise on the losses and a draw from the prior."""
     count, models = len(weights), pilot.sample.models
     shared = paired_normals(random, count, models.max() + 1)[:, models]
-    noise = (
-        jitter
-        * pilot.noise
-        * np.sqrt(0.2)
-        * (shared + 2 * paired_normals(random, count, len(models)))
-    )
-    misfits = [
-        pilot.misfit(weights, pilot.sample.log_loss + noise),
-        *prior_misfits(pilot.problem, prior, random, count),
-    ]
-    starts = np.tile(pilot.unknowns, (count, 1))
-    return solve(misfits, starts, tolerance=_TOLERANCE, steps=40).unknowns
-
-
-JIT = 0.7
-TEXTBOOK = dict(decay=(-1.85, 0.4), gamma=(0.0, 0.1), balance=(0.0, 0.6), minor_term=(-9.0, 1.0))
+    own = paired_normals(random, count, len(models))
+    jitter = noise * (np.sqrt(_SHARED_NOISE) * shared + np.sqrt(1 - _SHARED_NOISE) * own)
+    beliefs = pilot.beliefs(random, count)
+    misfits, starts = [pilot.misfit(weights, jitter), *beliefs], np.tile(pilot.unknowns, (count, 1))
+    return solve(misfits, starts, tolerance=TOLERANCE, steps=40).unknowns
 
 
 def _mean_surface(pilot: Pilot, draws: Surfaces) -> Surfaces:
@@ -214,5 +162,5 @@ def _mean_surface(pilot: Pilot, draws: Surfaces) -> Surfaces:
     mean = np.log(draws.loss(runs)).mean(axis=0)
     start = {k: v[0] for k, v in pilot.problem.coefficients(pilot.unknowns[None]).items()}
     misfit = Misfit(problem, mean, Huber(1e-3))
-    unknowns = solve([misfit], problem.unknowns(start)[None], tolerance=_TOLERANCE).unknowns
+    unknowns = solve([misfit], problem.unknowns(start)[None], tolerance=TOLERANCE).unknowns
     return Surfaces.of(draws.form, **problem.coefficients(unknowns))

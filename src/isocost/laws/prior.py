@@ -1,9 +1,9 @@
 """What public sweeps have in common, for the forecaster to lean on where runs say little.
 
-`scripts/learn_prior.py` measures these constants.
+`scripts/learn_prior.py` measures the values in `PRIOR`. The other beliefs are set, and broad.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,29 +22,41 @@ class Prior:
     gamma: Belief
     balance: Belief
     """alpha/beta."""
-    minor_term: Belief = (-3.0, 1.5)
-    """Any further term against the two main ones, in the middle of the runs."""
     bend: float
+    """See `FormError`."""
     plain_bend: float
     """The bend of a form fitted by the paper's method, which misses by more."""
-    tilt: float
-    target_noise: float
+    tilt: float = 0.1
+    target_noise: float = 0.003
     """How far a large run falls from its ladder for reasons of its own, in log loss."""
+    minor_term: Belief = (-2.5, 1.5)
+    """Any further term against the two main ones, in the middle of the runs."""
+    equal_exponents: bool = False
+    """Whether alpha is held to beta, so that size and tokens grow alike."""
 
 
 PRIOR = Prior(
-    decay=(-2.02, 0.25),
-    gamma=(-0.6, 0.35),
-    balance=(0.08, 0.25),
+    decay=(-2.11, 0.26),
+    gamma=(-0.8, 0.45),
+    balance=(0.33, 0.27),
     bend=0.1,
     plain_bend=0.3,
-    tilt=0.1,
-    target_noise=0.004,
 )
 
 _DEGREES = 4.0
+_FLOOR = (-0.45, 0.5)
+"""The floor against the lowest loss."""
+_SIZE_AGAINST_DATA = (0.0, 2.0)
 _SHAPE_EXPONENT = (-0.5, 0.5)
+_EQUAL_SPREAD = 0.05
 _REPEAT_SPREAD = 0.7
+
+
+def textbook_prior(prior: Prior) -> Prior:
+    """The Chinchilla form, with little said about its exponents."""
+    return replace(
+        prior, decay=(-1.85, 0.45), gamma=(0.0, 0.1), balance=(0.0, 0.6), minor_term=(-9.0, 1.0)
+    )
 
 
 def _joint_student(scores: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
@@ -68,11 +80,15 @@ def main_features(problem: Problem, unknowns: FloatArray) -> tuple[FloatArray, F
 
 
 def prior_misfits(
-    problem: Problem, prior: Prior, shifts: np.random.Generator | None = None, count: int = 1
+    problem: Problem,
+    prior: Prior,
+    lowest_loss: float,
+    shifts: np.random.Generator | None = None,
+    count: int = 1,
 ) -> list[Misfit]:
     """The prior as parts of an objective. With `shifts`, `count` problems each get a draw of it."""
     centres, spreads = np.array([prior.decay, prior.gamma, prior.balance]).T
-    contrasts, minor_centres = _minor_beliefs(problem, prior)
+    contrasts, minor_centres = _minor_beliefs(problem, prior, lowest_loss)
 
     def main(unknowns: FloatArray) -> tuple[FloatArray, FloatArray]:
         features, jacobian = main_features(problem, unknowns)
@@ -96,15 +112,22 @@ def paired_normals(random: np.random.Generator, count: int, size: int) -> FloatA
     return (half * [[1], [-1]]).reshape(count, size)
 
 
-def _minor_beliefs(problem: Problem, prior: Prior) -> tuple[FloatArray, FloatArray]:
-    """Broad beliefs that keep the lesser coefficients finite: contrasts (K, m), centres (m,)."""
+def _minor_beliefs(
+    problem: Problem, prior: Prior, lowest_loss: float
+) -> tuple[FloatArray, FloatArray]:
+    """Broad beliefs that hold what the runs leave free: contrasts (K, m), centres (m,)."""
     unit = dict(zip(problem.index, np.eye(len(problem.index)), strict=True))
     main_terms = (unit["A"] + unit["B"]) / 2
-    beliefs = []
+    beliefs = [
+        (unit["E"], np.log(lowest_loss) + _FLOOR[0], _FLOOR[1]),
+        (unit["A"] - unit["B"], *_SIZE_AGAINST_DATA),
+    ]
     for term in problem.form.terms[2:]:
         beliefs.append((unit[term.scale] - main_terms, *prior.minor_term))
         if isinstance(term.exponent, str):
             beliefs.append((unit[term.exponent], *_SHAPE_EXPONENT))
+    if prior.equal_exponents:
+        beliefs.append((unit["alpha"] - unit["beta"], 0.0, _EQUAL_SPREAD))
     if problem.form.repeats:
         beliefs += [(unit[k], np.log(v), _REPEAT_SPREAD) for k, v in PUBLISHED_REPEATS.items()]
     contrasts, centres, spreads = map(np.array, zip(*beliefs, strict=True))

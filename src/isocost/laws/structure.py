@@ -1,7 +1,6 @@
 """Whether the runs follow the textbook form to within plain noise."""
 
 import math
-from statistics import NormalDist
 
 import numpy as np
 
@@ -11,17 +10,9 @@ from isocost.laws.sample import Sample
 from isocost.laws.solver import Huber, Misfit, solve
 from isocost.shapes.arrays import FloatArray
 
-_SUSPECT, _INNOCENT = 0.001, 0.02
-_PERSUASIVE_SPARE_RUNS = 20
-_MOST_SHARE = 0.9
 
-
-def textbook_share(sample: Sample) -> float:
-    """How much of the forecast may treat the Chinchilla form as exact and the noise as random.
-
-    Real sweeps seldom earn any: their residuals curve, or go by model. A sweep earns it by
-    showing neither, with enough runs to spare that either would have been seen.
-    """
+def chance_of_pattern(sample: Sample) -> float:
+    """How often pure noise would curve, or go by model, as much as the form's residuals do."""
     problem = Problem(FORMS["chinchilla"], sample.runs)
     starts = problem.starts(float(np.median(sample.loss)))
     unknowns = solve([Misfit(problem, sample.log_loss, Huber(1.0))], starts, tolerance=1e-5).best
@@ -30,10 +21,7 @@ def textbook_share(sample: Sample) -> float:
     cubic = np.array([size**i * data**j for i in range(4) for j in range(4 - i)])
     by_model = np.eye(sample.models.max() + 1)[:, sample.models]
     residuals = sample.log_loss - predicted
-    chance = min(_chance_of_gain(residuals, jacobian, extra) for extra in (cubic, by_model))
-    innocence = np.interp(math.log(chance), np.log([_SUSPECT, _INNOCENT]), [0, 1])
-    spare = max(0, len(sample) - len(unknowns))
-    return float(_MOST_SHARE * innocence * spare**4 / (spare**4 + _PERSUASIVE_SPARE_RUNS**4))
+    return min(_chance_of_gain(residuals, jacobian, extra) for extra in (cubic, by_model))
 
 
 def _standardised(values: FloatArray) -> FloatArray:
@@ -52,7 +40,7 @@ def _chance_of_gain(residuals: FloatArray, fitted: FloatArray, extra: FloatArray
     # Paulson's normal approximation, which spares an import of SciPy.
     a, b = 2 / (9 * added), 2 / (9 * left)
     score = ((1 - b) * root - (1 - a)) / math.sqrt(a + b * root**2)
-    return max(NormalDist().cdf(-score), 1e-12)
+    return max(math.erfc(score / math.sqrt(2)) / 2, 1e-300)
 
 
 def _unexplained(residuals: FloatArray, regressors: FloatArray) -> tuple[float, int]:

@@ -8,8 +8,10 @@ from isocost.laws.law import Law
 from isocost.laws.points import COUNTINGS, Counting, Points, count_params
 from isocost.laws.sample import Sample
 from isocost.laws.scope import Family, UsualShape, span
-from isocost.runs.derived import derive, refuse_impossible
+from isocost.runs.curves import FILE, RUN_ID
+from isocost.runs.derived import derive
 from isocost.runs.options import TableSource
+from isocost.runs.plausibility import refuse_impossible
 from isocost.runs.run_table import row_shape
 from isocost.runs.tables import read_table
 from isocost.runs.vocabulary import RUN_COLUMNS, SHAPE_COLUMNS
@@ -75,7 +77,7 @@ def read_points(source: TableSource, law: Law) -> Points:
     if not len(rows):
         raise InputError(f"{table.name} has no rows. Add the runs to forecast.")
     arrays = {name: rows[name].to_numpy(copy=True) for name in ("row", *table.headers)}
-    arrays |= {"id": np.arange(len(rows)), "source": np.zeros(len(rows), int)}
+    arrays |= {RUN_ID: np.arange(len(rows)), FILE: np.zeros(len(rows), int)}
     arrays["loss"] = np.full(len(rows), np.nan)
     with np.errstate(all="ignore"):
         derive(arrays)
