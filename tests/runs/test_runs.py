@@ -7,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isocost import InputError, make_shape
+from isocost.runs.derived import planned_runs
 from isocost.runs.load import load_runs
 from isocost.runs.run_table import row_shape
+from isocost.runs.tables import read_table
+from isocost.runs.vocabulary import RUN_COLUMNS
 
 CURVE = "run,params,tokens,loss\na,1e8,1e9,4\na,1e8,2e9,3.5\n"
 
@@ -47,6 +50,9 @@ def test_the_loss_is_chosen(write, finals, headers, chosen):
         ("N,D,loss\n1e8,1e9,3\n1300,26e9,2.5", "row 3: params.*millions"),
         ("N,D,loss\n1e8,2,3\n1e9,20,2.5", "every run: tokens.*billions"),
         ("N,D,loss\n1e8,2000,3\n1e9,20000,2.5", "every run: tokens.*millions"),
+        ("N,D,loss\n1e5,2e9,3\n4e5,8e9,2.8\n1e6,2e10,2.5", "every run: params.*thousands"),
+        ("N,D,loss\n1e8,2e6,3\n4e8,8e6,2.8\n1e9,2e7,2.5", "every run: tokens.*thousands"),
+        ("N,D,width,layers,loss\n124000,1e9,768,12,3", "too few for the width"),
         ("N,D,C,loss\n1e5,1e9,6e17,3", "another unit"),
         ("N,D,loss\n-1e8,1e9,3", "negative"),
         (CURVE + ",1e8,3e9,3.3", "row 4 has no run name"),
@@ -206,3 +212,9 @@ def test_a_frame_is_left_as_it_was():
     before = frame.copy()
     load_runs(frame)
     pd.testing.assert_frame_equal(frame, before)
+
+
+def test_planned_runs_are_completed_and_checked(write):
+    assert planned_runs(read_table(write("N,C\n1e8,6e17"), RUN_COLUMNS))["tokens"][0] == 1e9
+    with pytest.raises(InputError, match=r"tokens.*billions"):
+        planned_runs(read_table(write("N,D\n1e8,2"), RUN_COLUMNS))

@@ -29,7 +29,6 @@ _HARMLESS_REMARKS = re.compile(r"\d+|[ndcl]|total|count|tokens|nats|peak|gb|flop
 _ABOUT_EVALUATION = re.compile("eval|val|test")
 """`eval/tokens` are not the tokens of training."""
 _SHORTEST_PART = 2
-_HEADERS_LISTED = 24
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,9 @@ def key(header: str) -> str:
     return "".join(words(header))
 
 
-def listed(headers: Iterable[str]) -> str:
-    names = [header[:80] for header in headers if header]
-    more = f" and {len(names) - _HEADERS_LISTED} more" if len(names) > _HEADERS_LISTED else ""
-    return ", ".join(names[:_HEADERS_LISTED]) + more
+def listed(names: Iterable[str], most: int = 24) -> str:
+    shown = [name[:200] for name in names if name]
+    return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
 
 
 @lru_cache(maxsize=4096)

@@ -20,10 +20,11 @@ from isocost.runs.curves import (
     order_curves,
     select_rows,
 )
-from isocost.runs.derived import derive, refuse_impossible
+from isocost.runs.derived import derive
 from isocost.runs.formats.opening import open_sheet
 from isocost.runs.joining import join_readings
 from isocost.runs.options import ReadOptions, RunSources
+from isocost.runs.plausibility import refuse_impossible
 from isocost.runs.reading import Reading, kept_names, read_sheet
 from isocost.runs.run_table import RunTable, Skipped, last_rows
 from isocost.runs.sheet import MAX_ROWS, Arrays, NoTableError, check_size
@@ -77,11 +78,6 @@ def load_runs(
     )
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
-    return ", ".join(names[:_NAMES_SHOWN]) + more
-
-
 def _read_all(
     sources: RunSources, need: Sequence[str], keep: Sequence[str], options: ReadOptions
 ) -> tuple[list[Reading], list[str]]:
@@ -104,9 +100,9 @@ def _read_all(
     for reading in readings:
         alike[reading.describe()].append(reading.sheet.name)
     notes = [note for reading in readings for note in reading.sheet.notes][:_NAMES_SHOWN]
-    notes += [f"Columns of {_some(files)}: {columns}." for columns, files in alike.items()]
+    notes += [f"Columns of {listed(files, 1)}: {columns}." for columns, files in alike.items()]
     if passed_over:
-        notes.append(f"No runs were found in {_some(list(passed_over))}.")
+        notes.append(f"No runs were found in {listed(passed_over, _NAMES_SHOWN)}.")
     return readings, notes
 
 
@@ -200,7 +196,8 @@ def _describe_skipped(skipped: Sequence[Skipped]) -> list[str]:
     for each in skipped:
         runs[each.reason].append(each.run)
     return [
-        f"Not counted as a final result ({why}): {_some(names)}." for why, names in runs.items()
+        f"Not counted as a final result ({why}): {listed(dict.fromkeys(names), _NAMES_SHOWN)}."
+        for why, names in runs.items()
     ]
 
 
