@@ -20,7 +20,8 @@ SEEDS = [
     "Title\nN;steps;batch;seq_len;Val loss;task\n1.000.000;10;8;64;3,5;a\n2M;20;8;64;3,1;b\n",
     "width,layers,ffn,vocab,gated,tied,flops,loss\n64,2,256,300,no,yes,1e13,3\n",
     "Step,b - loss,b - loss__MIN,a - loss\n1,5,5,\n2,4,4,\n3,,,3\n",
-    '{"run": "a", "c": {"params": 1e8}, "step": 1, "loss": 4}\n{"run": "a", "step": 2, "loss": 3}\n',
+    '{"run": "a", "c": {"params": 1e8}, "step": 1, "loss": 4}\n'
+    '{"run": "a", "step": 2, "loss": 3}\n',
     '[{"params": 1e8, "log": [{"tokens": 1e9, "loss": 4}]}, {"tokens": [1e9], "loss": [3]}]',
     '{"a": {"loss": {"0": 3}, "N": {"0": 1e8}}, "columns": ["loss"], "data": [[3]]}',
     '{"global_step": 2, "max_steps": 2, "log_history": [{"step": 2, "loss": 3, '

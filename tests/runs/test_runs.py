@@ -53,6 +53,8 @@ def test_the_loss_is_chosen(write, finals, headers, chosen):
         ("N,D,loss\n1e5,2e9,3\n4e5,8e9,2.8\n1e6,2e10,2.5", "every run: params.*thousands"),
         ("N,D,loss\n1e8,2e6,3\n4e8,8e6,2.8\n1e9,2e7,2.5", "every run: tokens.*thousands"),
         ("N,D,width,layers,loss\n124000,1e9,768,12,3", "too few for the width"),
+        ("N,D,loss\n1e8,1e9,3\nD,N,loss\n2e9,2e8,3", "row 3.*not a number"),
+        ("run,N,D,split,loss\na,1e8,1e9,val,3\na,1e8,1e9,train,2", "on val and another on train"),
         ("N,D,C,loss\n1e5,1e9,6e17,3", "another unit"),
         ("N,D,loss\n-1e8,1e9,3", "negative"),
         (CURVE + ",1e8,3e9,3.3", "row 4 has no run name"),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from isocost.errors import InputError
 from isocost.runs.run_table import last_rows
 from isocost.runs.sheet import Array, Arrays
 from isocost.units import format_count
@@ -87,14 +88,28 @@ def order_curves(arrays: Arrays) -> int:
                 len(swept), [arrays[RUN_ID], np.where(swept, arrays[name], 0)]
             )
             repeats = _sort(arrays)
-    ids = arrays[RUN_ID]
-    ends = last_rows(ids)
+    if "split" in arrays:
+        _refuse_mixed_splits(arrays, repeats)
+    ends = last_rows(arrays[RUN_ID])
     lengths = np.diff(ends, prepend=-1)
     if "lr" in arrays:
         arrays["lr"] = np.fmax.reduceat(arrays["lr"], ends - lengths + 1).repeat(lengths)
     if "finished" in arrays:
         arrays["finished"] = arrays["finished"][ends].repeat(lengths)
     return _merge_repeats(arrays, repeats) if repeats.any() else 0
+
+
+def _refuse_mixed_splits(arrays: Arrays, repeats: Array) -> None:
+    """Two losses at one place are a resume only if they measure the same thing."""
+    split, has_loss = arrays["split"], ~np.isnan(arrays["loss"])
+    for at in np.flatnonzero(
+        repeats[1:] & has_loss[1:] & has_loss[:-1] & (split[1:] != split[:-1])
+    ):
+        raise InputError(
+            f"Rows {arrays['row'][at]} and {arrays['row'][at + 1]} give one point of a run a loss "
+            f"on {split[at]} and another on {split[at + 1]}. Keep the rows of one kind, or fit "
+            "each kind with --by split."
+        )
 
 
 def _swept(arrays: Arrays, setting: Array, repeats: Array) -> Array:

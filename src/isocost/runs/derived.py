@@ -1,6 +1,5 @@
 """Parameters and tokens that a file leaves out but implies."""
 
-
 import numpy as np
 import pandas as pd
 

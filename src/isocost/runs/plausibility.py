@@ -12,6 +12,7 @@ from isocost.runs.sheet import Array, Arrays
 
 FLOPS_PER_PARAM_TOKEN = 6
 _ROWS_NAMED = 12
+_SMALLEST_BATCH = 256
 _SIZES_IN_A_SWEEP = 3
 _IN_FULL = "Write the full count or a suffix, as in 125M, or name the unit in the header"
 _PARAMS_FIX = f'{_IN_FULL}: "params (M)".'
@@ -59,6 +60,8 @@ def _checks(finals: Arrays) -> Iterator[Check]:
     yield too_few, "params", f"are far too few for the width and layers. {_PARAMS_FIX}"
     too_few = (tokens < 100) | (tokens < np.minimum(1e7, 1e-4 * params))
     too_few |= tokens < np.minimum(1e6, 1e-3 * params)
+    if "step" in finals:
+        too_few &= ~(tokens >= _SMALLEST_BATCH * finals["step"])
     trained = _are_trained(finals)
     yield too_few & trained, "tokens", f"look like millions, billions or steps. {_TOKENS_FIX}"
     yield params > 1e14, "params", "are past any model's size. Check the column."

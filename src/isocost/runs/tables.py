@@ -17,6 +17,7 @@ from isocost.runs.columns import (
     Match,
     describe_matches,
     is_known,
+    key,
     listed,
     match_columns,
 )
@@ -164,10 +165,11 @@ def _are_data(block: pd.DataFrame, has_number: Array) -> Array:
     doubtful = np.flatnonzero(~has_number & (block.notna().to_numpy().sum(axis=1) > 1))
     rows = block.iloc[doubtful].astype(object).fillna("").to_numpy()
     for position, row in zip(doubtful, rows, strict=True):
-        texts = (str(cell).strip("\ufeff ") for cell in row)
+        texts = [str(cell).strip("\ufeff ") for cell in row]
         written = [text for text in texts if text.strip("-:=")]
         is_remark = len(written) < 2 or written[0].startswith("#")
-        is_data[position] = not is_remark and sum(it in block.columns for it in written) < 2
+        is_header = list(map(key, texts)) == list(map(key, block.columns))
+        is_data[position] = not (is_remark or is_header)
     return is_data
 
 

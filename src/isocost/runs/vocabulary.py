@@ -94,6 +94,7 @@ RUN_COLUMNS = (
     Column("diverged", "flag"),
     Column("finished", "flag"),
     Column("state", "text", _names("status")),
+    Column("split", "text", _names("metric tag key eval_set val_set dataset corpus")),
     Column("task", "text", _names("benchmark task_name")),
     Column("task_loss", "loss"),
     Column("accuracy", "loss", _names("acc")),
