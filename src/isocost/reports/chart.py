@@ -34,10 +34,16 @@ class Chart:
         """The chart at one position of its switch."""
         if name not in self.views:
             raise unknown_name("view", name, self.views)
-        return replace(self, views={name: self.views[name]})
+        title = self.title if len(self.views) == 1 else f"{self.title}: {name}"
+        return replace(self, title=title, views={name: self.views[name]})
 
     def to_vega(self) -> dict[str, Any]:
-        return vega_spec(next(iter(self.views.values())), self.title)
+        """The Vega specification of the first view."""
+        name, plot = next(iter(self.views.items()))
+        return vega_spec(plot, self.view(name).title)
+
+    def specs(self) -> list[dict[str, Any]]:
+        return [self.view(name).to_vega() for name in self.views]
 
     def to_svg(self) -> str:
         return vl_convert.vega_to_svg(self.to_vega(), allowed_base_urls=[])

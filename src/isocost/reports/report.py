@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import html
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -13,11 +12,8 @@ from isocost.files import FilePath, write_output
 from isocost.reports.assets import page_script, page_style, templates
 from isocost.reports.chart import Chart, Figure, slug
 from isocost.reports.charts.catalogue import charts_of
-from isocost.reports.drawing.spec import vega_spec
 from isocost.reports.sheet import Sheet
 from isocost.results import Notes, Result, Summary
-
-_SENTENCE_END = re.compile(r"(?<=\.) (?=\S)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,14 +47,10 @@ class Report:
         write_output(path, self.to_html())
 
     def _content(self) -> dict[str, Any]:
-        answer, *more = _SENTENCE_END.split(self.summary.headline, maxsplit=1)
         sections = [section for section in self.summary.sections if section.rows]
         return {
             "report": self,
-            "answer": answer,
-            "more": more,
             "sections": [(it, None if isinstance(it, Notes) else Sheet.of(it)) for it in sections],
-            "specs": lambda it: [vega_spec(plot, it.title) for plot in it.views.values()],
             "slug": slug,
         }
 

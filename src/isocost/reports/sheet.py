@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from isocost.files import FilePath, write_output
 from isocost.results import Facts, Table
+from isocost.runs.writing import csv_rows
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,7 @@ class Sheet(Table):
         return cls(section.title, columns, section.rows)
 
     def to_csv(self) -> str:
-        import pandas as pd
-
-        from isocost.runs.tables import csv_text
-
-        return csv_text(pd.DataFrame(list(self.rows), columns=list(self.columns)))
+        return csv_rows(self.columns, self.rows)
 
     def save(self, path: FilePath) -> None:
         write_output(path, self.to_csv())

@@ -36,7 +36,7 @@ def ends(estimates: Sequence[Estimate]) -> tuple[FloatArray, FloatArray, FloatAr
 def line_in_band(
     x: FloatArray, y: FloatArray, low: FloatArray, high: FloatArray, style: Style, name: str = ""
 ) -> list[Layer]:
-    band = Band(x, np.where(np.isnan(y), np.nan, low), x, high, style=style, framed=False)
+    band = Band(x, np.where(np.isnan(y), np.nan, low), x, high, style=style)
     return [band, Line(x, y, style=style, name=name)]
 
 

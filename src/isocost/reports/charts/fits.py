@@ -145,10 +145,10 @@ def _curves(fit: Fit) -> Chart | None:
 
 
 def _exponents(fit: Fit) -> Chart | None:
-    found = {route: exponent for route, exponent in fit.exponents.items() if exponent}
-    if not found:
+    if not any(fit.exponents.values()):
         return None
-    plot = intervals_plot(Axis("The best size grows as compute to the", NUMBER), fit.exponents)
+    rows = {route if it else f"{route}: none": it for route, it in fit.exponents.items()}
+    plot = intervals_plot(Axis("Exponent of the best size against compute", NUMBER), rows)
     return Chart.of(
         "exponents",
         "Three routes to the best size",

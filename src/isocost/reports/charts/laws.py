@@ -6,14 +6,14 @@ from operator import attrgetter
 
 import numpy as np
 
-from isocost.laws.allocation import Allocator, best_sizes, on_budget
+from isocost.laws.allocation import Allocator, best_size, best_sizes, on_budget
 from isocost.laws.law import MOST_TOKENS, Law
 from isocost.laws.points import Points
 from isocost.laws.published import PUBLISHED
 from isocost.reports.chart import Chart
-from isocost.reports.charts.common import FLOPS, LOSS, PARAMS, TOKENS
+from isocost.reports.charts.common import FLOPS, LOSS, PARAMS, TOKENS, ends
 from isocost.reports.drawing.axes import Axis
-from isocost.reports.drawing.layers import Dots, Layer, Line, Plot
+from isocost.reports.drawing.layers import Band, Dots, Layer, Line, Plot
 from isocost.reports.drawing.styles import (
     BACKDROP,
     CHOSEN,
@@ -27,7 +27,7 @@ from isocost.reports.drawing.styles import (
 )
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import textbook_flops
-from isocost.units import format_count, format_scientific
+from isocost.units import format_scientific
 
 AnyLaw = Law | Allocator
 
@@ -39,6 +39,7 @@ _LANDMARKS = {
     "Llama 3": (405e9, 15.6e12),
 }
 _SAMPLES = 60
+_BAND_SAMPLES = 5
 _CONTOURS = 5
 _ENDLESS_PARAMS = 1e20
 
@@ -71,12 +72,14 @@ def _best_runs(law: AnyLaw, flops: FloatArray) -> Runs:
     return Runs(params, np.asarray(points.tokens), loss)
 
 
-def _paths(laws: Sequence[AnyLaw], least: float, most: float) -> Iterator[tuple[str, Style, Runs]]:
+def _paths(
+    laws: Sequence[AnyLaw], least: float, most: float
+) -> Iterator[tuple[AnyLaw, Style, Runs]]:
     """The best runs of each law over a range of compute. The plan's own colour is skipped."""
-    flops = np.geomspace(least, most, _SAMPLES)
+    flops = np.geomspace(least, most, _SAMPLES if least < most else 1)
     for index, law in enumerate(laws):
         if can_be_drawn(law) and (isinstance(law, Allocator) or law.size_doubt is None):
-            yield law.name, series(index + (index > 0)), _best_runs(law, flops)
+            yield law, series(index + (index > 0)), _best_runs(law, flops)
 
 
 def _marked(x: FloatArray, y: FloatArray, *, planned: bool) -> Dots:
@@ -92,27 +95,35 @@ def _compute_range(law: AnyLaw, runs: Runs) -> tuple[float, float]:
     return spanned.min() / (1 if fitted else 1e3), runs.flops.max() * 100
 
 
-def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart:
-    paths = list(_paths(laws, *_compute_range(laws[0], runs)))
+def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart | None:
+    least, most = _compute_range(laws[0], runs)
+    paths, budgets = list(_paths(laws, least, most)), np.geomspace(least, most, _BAND_SAMPLES)
+    if not paths:
+        return None
+    first, first_style, _ = paths[0]
+    sizes = np.array(ends([best_size(first, flops) for flops in budgets])[1:])
+    doubt = Runs(sizes, np.asarray(on_budget(sizes, budgets).tokens), np.empty(0))
     asked = runs.flops.max()
+    rivals = [path for path in _paths(laws, asked, asked) if planned and path[0] is not laws[0]]
 
     def view(axis: Axis, quantity: str) -> Plot:
         value = attrgetter(quantity)
-        layers: list[Layer] = [] if planned else [_marked(runs.flops, value(runs), planned=False)]
-        layers += [Line(it.flops, value(it), style=style, name=name) for name, style, it in paths]
+        low, high = value(doubt)
+        layers: list[Layer] = [Band(budgets, low, budgets, high, style=first_style)]
+        layers += [Line(it.flops, value(it), style=s, name=law.name) for law, s, it in paths]
+        layers += [
+            Dots(asked, value(it), style=s, labels=[axis.show(*value(it))]) for _, s, it in rivals
+        ]
+        marks = _marked(runs.flops, value(runs), planned=planned)
         if planned:
-            for _, style, it in list(_paths(laws, asked, asked))[1:]:
-                at = value(it)[0]
-                layers.append(Dots(asked, at, style=style, labels=[format_count(at)]))
-            label = f"this plan: {format_count(value(runs)[0])}"
-            layers.append(Dots(runs.flops, value(runs), style=CHOSEN, labels=[label]))
-        return Plot(FLOPS, axis, layers)
+            marks = replace(marks, labels=[f"this plan: {axis.show(*value(runs))}"])
+        return Plot(FLOPS, axis, [*layers, marks])
 
     return Chart(
         "best-size",
         "The best size for each budget",
         "Each line is one law's run of lowest loss for that compute, counted as 6ND, with fresh "
-        "data and nothing served. Laws may count parameters differently.",
+        "data and nothing served. A band is a 90% range. Laws may count parameters differently.",
         {
             "parameters": view(PARAMS, "params"),
             "tokens": view(TOKENS, "tokens"),
@@ -122,7 +133,7 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
 
 def ratio_chart(laws: Sequence[AnyLaw], runs: Runs) -> Chart:
     paths = _paths(laws, *_compute_range(laws[0], runs))
-    layers = [Line(it.flops, it.tokens / it.params, style=s, name=name) for name, s, it in paths]
+    layers = [Line(it.flops, it.tokens / it.params, style=s, name=law.name) for law, s, it in paths]
     plan = _marked(runs.flops, runs.tokens / runs.params, planned=True)
     return Chart.of(
         "tokens-per-parameter",
@@ -136,34 +147,39 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
     law = laws[0]
     if isinstance(law, Allocator) or not can_be_drawn(law):
         return None
-    least, most = _compute_range(law, runs)
-    paths = [path for path in _paths(laws, least, most) if np.isfinite(path[2].loss).any()]
-    above = replace(LOSS, title=f"Loss above the floor of {law.floor:.3f}", log=True)
-    reach = paths[0][2] if paths else runs
-    params, tokens = (
-        np.geomspace(it.min(), it.max(), _SAMPLES) for it in (reach.params, reach.tokens)
-    )
-    limits = {
-        "params": (params, Points(params, MOST_TOKENS), "with endless tokens"),
-        "tokens": (tokens, Points(_ENDLESS_PARAMS, tokens), "with endless parameters"),
-    }
+    of_loss = [each for each in laws if isinstance(each, Law)]
+    paths = list(_paths(laws, *_compute_range(law, runs)))
+    floors = {each.name: each.floor for each in of_loss}
+    floor = f"the floor of {law.floor:.3f}" if len(floors) == 1 else "each law's floor"
+    best = next((path for each, _, path in paths if each is law), None)
+    doubt = ends(law.predict(Points(best.params, best.tokens)))[1:] if best else ()
 
     def view(axis: Axis, quantity: str) -> Plot:
+        along = attrgetter(quantity)
         layers: list[Layer] = [
-            Line(getattr(it, quantity), it.loss - law.floor, style=style, name=name)
-            for name, style, it in paths
+            Line(along(it), it.loss - floors[each.name], style=style, name=each.name)
+            for each, style, it in paths
+            if each.name in floors
         ]
-        if quantity in limits and not law.models_shape:
-            x, points, name = limits[quantity]
-            layers.append(Line(x, law.loss(points) - law.floor, style=GUIDE, name=name))
-        marks = _marked(getattr(runs, quantity), runs.loss - law.floor, planned=planned)
-        return Plot(axis, above, [*layers, marks] if planned else [marks, *layers])
+        if best:
+            low, high = np.array(doubt) - law.floor
+            layers.insert(0, Band(along(best), low, along(best), high, framed=False))
+        else:
+            fitted = law.loss(Points(runs.params, runs.tokens)) - law.floor
+            layers.append(Dots(along(runs), fitted, style=Style(hollow=True), name=law.name))
+        if quantity != "flops" and not law.models_shape:
+            x = np.geomspace(along(best or runs).min(), along(best or runs).max(), _SAMPLES)
+            endless = replace(Points(_ENDLESS_PARAMS, MOST_TOKENS), **{quantity: x})
+            name = f"with endless {'tokens' if quantity == 'params' else 'parameters'}"
+            layers.append(Line(x, law.loss(endless) - law.floor, style=GUIDE, name=name))
+        marks = _marked(along(runs), runs.loss - law.floor, planned=planned)
+        return Plot(axis, replace(LOSS, title=f"Loss above {floor}", log=True), [*layers, marks])
 
     return Chart(
         "power-laws",
         "How the loss falls with scale",
-        "A power law is straight on these axes. A law's line follows its best run for each budget. "
-        f"{law.name} was fitted on {law.fitted_range.describe()}.",
+        "A power law is straight on these axes. A law's line follows its best run for each budget, "
+        f"and a band is the 90% range for a new one. The law {law.name} was fitted on {law.fitted_range.describe()}.",
         {
             "compute": view(FLOPS, "flops"),
             "parameters": view(PARAMS, "params"),
@@ -178,6 +194,7 @@ def _contours(law: AnyLaw, sizes: FloatArray, flops: FloatArray) -> Iterator[Lin
         return
     losses = np.unique(_best_runs(law, flops).loss.round(2))
     tokens = law.tokens_for_loss(losses[:, None], Points(sizes, 1.0))
+    tokens = tokens.clip(max=MOST_TOKENS)
     style = Style(SKY, width=1.25)
     for loss, row in zip(losses, tokens, strict=True):
         yield Line(sizes, row, style=style, name="equal loss", label=f"{loss:g}", framed=False)
@@ -199,8 +216,8 @@ def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bo
     [(_, _, twenty)] = _paths([PUBLISHED["rule-of-20"]], least, most)
     dotted = replace(GUIDE, dash=DOTTED, width=1.5)
     layers.append(Line(twenty.params, twenty.tokens, style=dotted, name="20 tokens a parameter"))
-    for name, style, path in _paths(laws, least, most):
-        layers.append(Line(path.params, path.tokens, style=style, name=f"best by {name}"))
+    for law, style, path in _paths(laws, least, most):
+        layers.append(Line(path.params, path.tokens, style=style, name=f"best by {law.name}"))
     axes = (replace(axis, low=it[0], high=it[1]) for axis, it in ((PARAMS, x), (TOKENS, y)))
     return Plot(*axes, [*layers, *marks], height=300)
 

@@ -70,7 +70,7 @@ def model_speed_charts(result: ModelSpeeds) -> Iterator[Chart]:
         "layouts",
         "Speed against memory",
         "Each dot is one layout, with its 90% range. Point at a dot to see which.",
-        Plot(Axis("Memory on one GPU", _GB, low=0), Axis("Tokens a second", low=0), layers),
+        Plot(Axis("Memory on one GPU", _GB, low=0), Axis("Tokens a second"), layers),
     )
 
 

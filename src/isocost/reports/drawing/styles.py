@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 # Okabe and Ito's palette, without the yellow that is too faint on white.
 BLUE, VERMILION, GREEN, PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
 ORANGE, SKY = "#e69f00", "#56b4e9"
@@ -33,7 +35,7 @@ CHOSEN = Style(VERMILION, "diamond", size=170)
 GUIDE = Style(GREY, dash=DASHED, width=1.25)
 BACKDROP = Style(FAINT, width=1)
 LANDMARK = Style(INK, "square", size=40)
-RUNS = Style(GREY, size=26, opacity=0.65)
+RUNS = Style(GREY, size=32, opacity=0.75)
 
 
 def series(index: int) -> Style:
@@ -44,4 +46,6 @@ def series(index: int) -> Style:
 
 def shade(index: int, count: int) -> str:
     """The colour of one of `count` ordered things, from dark to light."""
-    return _VIRIDIS[round(index * (len(_VIRIDIS) - 1) / max(count - 1, 1))]
+    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in _VIRIDIS])
+    place = index * (len(stops) - 1) / max(count - 1, 1)
+    return "#" + bytes(round(np.interp(place, range(len(stops)), it)) for it in stops.T).hex()

@@ -18,7 +18,7 @@ async function draw(figure, room = figure.querySelector(".plot").clientWidth) {
   spec.signals.find((signal) => signal.name === "room").value = room;
   forget(figure);
   const container = figure.querySelector(".plot");
-  const embedding = vegaEmbed(container, spec, { renderer: "svg", actions: false, padding: 2 });
+  const embedding = vegaEmbed(container, spec, { ...PLAIN, padding: 2 });
   drawn.set(figure, { embedding, room });
   await embedding;
 }

@@ -1,5 +1,6 @@
 // Saving a page's charts and tables, with no server.
 
+const PLAIN = { renderer: "svg", actions: false, defaultStyle: false };
 const SAVED_SCALE = { png: 2, pdf: 4 };
 
 function download(name, content, type) {
@@ -44,7 +45,7 @@ async function pdfOf(canvas) {
 }
 
 async function saveChart(name, spec, format) {
-  const { view } = await vegaEmbed(document.createElement("div"), spec, { actions: false });
+  const { view } = await vegaEmbed(document.createElement("div"), spec, PLAIN);
   if (format === "svg") return download(`${name}.svg`, await view.toSVG(), "image/svg+xml");
   const canvas = await view.toCanvas(SAVED_SCALE[format]);
   if (format === "pdf") return download(`${name}.pdf`, await pdfOf(canvas), "application/pdf");
