@@ -31,8 +31,10 @@ def test_every_public_name_imports():
 
 @pytest.mark.parametrize("words", [["--help"], ["count", "1024x32"]])
 def test_help_and_count_import_nothing_heavy(words):
-    done = run_without(["numpy", "pandas", "pydantic", "torch"], *words)
-    assert done.returncode == 0, done.stderr
+    command = [sys.executable, "-X", "importtime", "-m", "isocost", *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "cyclopts" in imported and not imported & {"numpy", "pandas", "pydantic", "torch"}
 
 
 def test_planning_needs_no_pytorch_and_training_names_the_extra():
