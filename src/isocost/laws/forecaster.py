@@ -32,7 +32,7 @@ _JITTER = 0.7
 """Below one, since resampling the runs brings in part of their noise already."""
 _SHARED_NOISE = 0.2
 """The share of the noise's variance that the runs of one model have in common."""
-_TEXTBOOK_LOG_ODDS = -2.5
+_TEXTBOOK_LOG_ODDS = -2.0
 _MOST_TEXTBOOK_SHARE = 0.95
 _UNREMARKABLE = 0.1
 _FEWEST_REFITS = 60

@@ -36,11 +36,7 @@ class Prior:
 
 
 PRIOR = Prior(
-    decay=(-2.11, 0.26),
-    gamma=(-0.8, 0.45),
-    balance=(0.33, 0.27),
-    bend=0.1,
-    plain_bend=0.3,
+    decay=(-2.11, 0.25), gamma=(-0.81, 0.49), balance=(0.32, 0.25), bend=0.08, plain_bend=0.36
 )
 
 _DEGREES = 4.0

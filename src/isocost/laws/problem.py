@@ -73,7 +73,7 @@ class Problem:
         return {name: column[:, 0] for name, column in values.items()}
 
     def unknowns(self, coefficients: Coefficients) -> FloatArray:
-        """The inverse of `coefficients`, for one set of them."""
+        """The inverse of `coefficients`."""
         logs = {name: np.log(coefficients[name]) for name in self.index}
         for term, centre in zip(self.form.terms, self._centres, strict=True):
             logs[term.scale] = logs[term.scale] - exponent(term, coefficients) * centre

@@ -1,11 +1,16 @@
 """Laws and allocation rules from the literature."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from isocost.laws.allocation import Allocator
 from isocost.laws.forms import FORMS
 from isocost.laws.law import Law
-from isocost.laws.problem import PUBLISHED_REPEATS
+from isocost.laws.prior import PRIOR
+from isocost.laws.problem import PUBLISHED_REPEATS, Problem
 from isocost.laws.scope import Family, FittedRange
-from isocost.laws.surfaces import Surfaces
+from isocost.laws.surfaces import DRAWS, FormError, Surfaces, even_scores
 
 DEFAULT_LAW = "besiroglu"
 
@@ -17,6 +22,39 @@ _CHINCHILLA_RUNS = FittedRange(
     flops=(1.4e18, 1.3e22),
     tokens_per_param=(0.46, 340),
 )
+
+
+CHINCHILLA_CENTRE = {"params": np.array([1e9]), "tokens": np.array([2e10])}
+# The covariance of our own bootstrap of the 240 runs, from `scripts/learn_prior.py`: its
+# Cholesky factor, in the unknowns of a `Problem` with that centre.
+_BESIROGLU_ROOT = (
+    (0.01387, 0.0, 0.0, 0.0, 0.0),
+    (-0.03429, 0.05009, 0.0, 0.0, 0.0),
+    (-0.03795, -0.0536, 0.00609, 0.0, 0.0),
+    (0.02617, -0.03472, -0.0009, 0.00623, 0.0),
+    (0.03173, 0.04113, -0.00638, -0.00355, 0.00643),
+)
+_BESIROGLU_ERROR = FormError(
+    params=3.64e9, tokens=83.5e9, bend=PRIOR.plain_bend, tilt=PRIOR.tilt, noise=0.00576
+)
+
+
+def _besiroglu() -> Law:
+    law = _chinchilla(
+        "besiroglu",
+        "Besiroglu et al. 2024, arXiv:2404.10102, a refit of the Chinchilla runs",
+        E=1.8172,
+        A=482.01,
+        B=2085.43,
+        alpha=0.3478,
+        beta=0.3658,
+    )
+    problem = Problem(law.surface.form, CHINCHILLA_CENTRE)
+    # The first three kinds of score belong to the form's error.
+    scores = even_scores(DRAWS, 8)[3:]
+    unknowns = problem.unknowns(law.surface.first) + (_BESIROGLU_ROOT @ scores).T
+    draws = Surfaces.of(law.surface.form, **problem.coefficients(unknowns))
+    return replace(law, draws=draws, error=_BESIROGLU_ERROR)
 
 
 def _chinchilla(name: str, source: str, **coefficients: float) -> Law:
@@ -48,15 +86,7 @@ def _gadre(name: str, corpus: str, floor: float, a: float, b: float, eta: float)
 
 
 _LAWS: tuple[Law | Allocator, ...] = (
-    _chinchilla(
-        "besiroglu",
-        "Besiroglu et al. 2024, arXiv:2404.10102, a refit of the Chinchilla runs",
-        E=1.8172,
-        A=482.01,
-        B=2085.43,
-        alpha=0.3478,
-        beta=0.3658,
-    ),
+    _besiroglu(),
     _chinchilla(
         "hoffmann",
         "Hoffmann et al. 2022, arXiv:2203.15556, as printed",

@@ -15,6 +15,7 @@ from isocost.shapes.arrays import FloatArray
 
 DRAWS = 400
 _KNEE_WIDTH = 0.5
+_MOST_EXTRA = 3.0
 _ENDLESS = 1e30
 
 
@@ -79,20 +80,22 @@ class FormError:
     """The same for the part that one gains as the other loses. It moves the best size."""
     noise: NonNegativeFloat
     """Standard deviation of one run's log loss."""
+    blindness: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
+    """Multiplies the error in parameters, and in tokens, where the runs barely vary in them."""
 
     def loss(self, draws: Surfaces, runs: Quantities) -> FloatArray:
         """Each surface with its own bend, tilt and noise: (draws, *runs)."""
         trailing = (1,) * max(each.ndim for each in runs.values())
         bend, tilt, noise = even_scores(len(draws), 3).reshape(3, -1, *trailing)
-        worth = np.expm1(
-            self.bend * bend + self.tilt * tilt * np.reshape([1, -1], (2, 1, *trailing))
-        )
+        shared, traded = self.bend * bend, self.tilt * tilt
+        size = np.expm1(self.blindness[0] * (shared + traded))
+        data = np.expm1(self.blindness[1] * (shared - traded))
         bent = {
             name: _bent(runs[name], knee, extra)
             for name, knee, extra in (
-                ("params", self.params, worth[0]),
-                ("tokens", self.tokens, worth[1]),
-                ("unique_tokens", self.tokens, worth[1]),
+                ("params", self.params, size),
+                ("tokens", self.tokens, data),
+                ("unique_tokens", self.tokens, data),
             )
             if name in runs
         }
@@ -113,17 +116,22 @@ def form_error(sample: Sample, noise: float, bend: float, prior: Prior) -> FormE
     """The evidence ends at the best of the runs: those within about a doubling of the largest."""
     slope = max(sample.log_loss.std(), 1e-9) / max(np.log(sample.flops).std(), 1.0)
     weights = np.exp((sample.log_loss.min() - sample.log_loss) / (slope * np.log(2)))
-    params, tokens = (
-        float(np.exp(np.average(np.log(sample.runs[name]), weights=weights)))
-        for name in ("params", "tokens")
+    logs = np.log([sample.runs["params"], sample.runs["tokens"]])
+    params, tokens = np.exp(logs @ weights / weights.sum()).tolist()
+    size, data = (1 + 4 * np.exp(-np.ptp(logs, axis=1) / 0.2)).tolist()
+    return FormError(
+        params=params,
+        tokens=tokens,
+        bend=bend,
+        tilt=prior.tilt,
+        noise=float(np.hypot(noise, prior.target_noise)),
+        blindness=(size, data),
     )
-    noise = float(np.hypot(noise, prior.target_noise))
-    return FormError(params=params, tokens=tokens, bend=bend, tilt=prior.tilt, noise=noise)
 
 
 def _bent(amount: FloatArray, knee: float, extra: FloatArray) -> FloatArray:
     beyond = np.logaddexp(0, np.log(np.minimum(amount, _ENDLESS) / knee) / _KNEE_WIDTH)
-    return amount * np.exp(extra * _KNEE_WIDTH * beyond)
+    return amount * np.exp(np.minimum(extra, _MOST_EXTRA) * _KNEE_WIDTH * beyond)
 
 
 @cache

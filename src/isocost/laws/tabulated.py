@@ -8,10 +8,8 @@ from isocost.laws.law import Law
 from isocost.laws.points import COUNTINGS, Counting, Points, count_params
 from isocost.laws.sample import Sample
 from isocost.laws.scope import Family, UsualShape, span
-from isocost.runs.curves import FILE, RUN_ID
-from isocost.runs.derived import derive
+from isocost.runs.derived import planned_runs
 from isocost.runs.options import TableSource
-from isocost.runs.plausibility import refuse_impossible
 from isocost.runs.run_table import row_shape
 from isocost.runs.tables import read_table
 from isocost.runs.vocabulary import RUN_COLUMNS, SHAPE_COLUMNS
@@ -73,16 +71,9 @@ def sample_of(rows: pd.DataFrame, counting: Counting) -> Sample:
 def read_points(source: TableSource, law: Law) -> Points:
     """The runs that a table asks about, one for each row."""
     table = read_table(source, [each for each in RUN_COLUMNS if each.name in _ASKED])
-    rows = table.frame
-    if not len(rows):
+    if not len(table.frame):
         raise InputError(f"{table.name} has no rows. Add the runs to forecast.")
-    arrays = {name: rows[name].to_numpy(copy=True) for name in ("row", *table.headers)}
-    arrays |= {RUN_ID: np.arange(len(rows)), FILE: np.zeros(len(rows), int)}
-    arrays["loss"] = np.full(len(rows), np.nan)
-    with np.errstate(all="ignore"):
-        derive(arrays)
-        refuse_impossible(arrays, [table.name])
-    rows = pd.DataFrame(arrays)
+    rows = planned_runs(table)
     for name in ("params", "tokens")[law.counting != "total" :]:
         if (lacking := np.isnan(column(rows, name))).any():
             raise InputError(
