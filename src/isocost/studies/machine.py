@@ -12,6 +12,7 @@ from isocost.hardware.catalogue import load_catalogue, match_gpu
 from isocost.hardware.prediction import Speed, predict_speed
 from isocost.hardware.profile import Profile, load_profile
 from isocost.hardware.setup import Setup, make_setup
+from isocost.hardware.software import DEFAULT_STACK
 from isocost.planning.plan.operations import operations
 from isocost.recipes.recipe import Recipe
 from isocost.studies.sections import MachineSettings
@@ -71,15 +72,18 @@ class Machine:
         if self.setup is None:
             return None
         engine, parallel, context = recipe.engine, recipe.parallel, recipe.data.context
-        replicas = gpus // (parallel.tensor * parallel.pipeline)
+        gpu, replicas = self.setup.gpu, gpus // (parallel.tensor * parallel.pipeline)
         share = recipe.batch.sequences // replicas
         asked = recipe.batch.micro_sequences or (share if self.is_cpu else None)
         micro = asked and next(n for n in range(min(asked, share), 0, -1) if share % n == 0)
+        # On a CPU it depends on the model, so what the profile measured decides.
+        usual_precision = None if self.is_cpu else "bf16" if "bf16" in gpu.tflops else "fp32"
         setup = make_setup(
-            gpu=self.setup.gpu,
+            gpu=gpu,
             profile=self.profile,
-            precision=None if engine.precision == "auto" else engine.precision,
-            compiled=engine.compile,
+            stack=DEFAULT_STACK,
+            precision=usual_precision if engine.precision == "auto" else engine.precision,
+            compiled=not self.is_cpu if engine.compile is None else engine.compile,
             optimizer=recipe.optimizer.name,
             loss_chunks=loss_chunks(
                 (micro or share) * context, recipe.shape.vocab, on_gpu=not self.is_cpu
@@ -98,7 +102,7 @@ class Machine:
             )
         except NoAnswerError:
             return None
-        return speed if speed.fits or self.is_cpu else None
+        return speed if speed.fits is not False or self.is_cpu else None
 
     def placed(self, recipe: Recipe) -> tuple[Recipe, int]:
         """The recipe with its device, sharding and micro-batch settled, and its GPUs."""

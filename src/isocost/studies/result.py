@@ -1,18 +1,14 @@
 """What `study` returns."""
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from isocost.estimate import Estimate
-from isocost.hardware.calibration_result import Calibration
-from isocost.laws.fit_result import Fit
-from isocost.planning.compare.result import Comparison
 from isocost.results import EVIDENCE, Facts, Notes, Result, Summary, Table
-from isocost.studies.checks import Check
-from isocost.studies.folder import TunedRate
-from isocost.studies.tasks import Role
 from isocost.units import (
     SECONDS_PER_HOUR,
     format_count,
@@ -21,6 +17,14 @@ from isocost.units import (
     format_loss,
     format_scientific,
 )
+
+if TYPE_CHECKING:
+    from isocost.hardware.calibration_result import Calibration
+    from isocost.laws.fit_result import Fit
+    from isocost.planning.compare.result import Comparison
+    from isocost.studies.checks import Check
+    from isocost.studies.folder import TunedRate
+    from isocost.studies.tasks import Role
 
 RunState = Literal["finished", "diverged", "failed", "waiting"]
 StudyState = Literal["planned", "finished", "capped", "incomplete"]

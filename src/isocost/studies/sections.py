@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _MOST_ITEMS = 200
 _BETWEEN_ITEMS = re.compile(r"\s*;\s*|,\s+|(?<=[a-zA-Z]),|,(?=\d+[xX×])")
+_UNCLEAR_COMMA = re.compile(r"\d,(?!\s|\d+[xX×]|\d{3}(?!\w))")
 
 
 def _read_amount(value: Any) -> Any:
@@ -22,6 +23,8 @@ def _read_amount(value: Any) -> Any:
 
 def _read_list(value: Any) -> Any:
     if isinstance(value, str):
+        if _UNCLEAR_COMMA.search(value):
+            raise InputError(f"{value!r} is unclear. Put a space after a comma between items.")
         return _BETWEEN_ITEMS.split(value.strip())
     return value if isinstance(value, list | tuple) else [value]
 

@@ -15,7 +15,7 @@ from isocost.units import format_count, parse_quantity
 USUAL_TOKENS_PER_PARAM = 20
 
 _DIMENSIONS = re.compile(r"\s*(\d{1,9})\s*[xX×*]\s*(\d{1,9})\s*(?:[xX×*]\s*(\d{1,9})\s*)?")
-_FEWEST_BLOCK_PARAMS = 3100
+_SMALLEST_WIDTH, _FEWEST_BLOCK_PARAMS = 16, 3100
 _LARGEST_MISS = 1.3
 
 
@@ -29,12 +29,13 @@ def named_shape(size: str, features: dict[str, Any]) -> Shape | None:
 
 def usual_ratio(block_params: float) -> float:
     """Width over layers: 16 for toys, 64 at 10M parameters and 96 from 50M."""
-    return min(96, 64 * (block_params / 1e7) ** 0.25)
+    return min(96, max(_SMALLEST_WIDTH, 64 * (block_params / 1e7) ** 0.25))
 
 
 def shape_near(params: float, features: dict[str, Any], ratio: float | None = None) -> Shape:
     """A shape with about that many parameters in all."""
-    blocks = np.geomspace(params / 1000, params, 300).clip(_FEWEST_BLOCK_PARAMS).tolist()
+    fewest = _FEWEST_BLOCK_PARAMS * max(1, _SMALLEST_WIDTH / (ratio or _SMALLEST_WIDTH))
+    blocks = np.geomspace(params / 1000, params, 300).clip(fewest).tolist()
     shapes = (solve_shape(each, ratio or usual_ratio(each), **features) for each in blocks)
     nearest = min(shapes, key=lambda shape: abs(math.log(shape.total_params / params)))
     if not 1 / _LARGEST_MISS < nearest.total_params / params < _LARGEST_MISS:

@@ -1,0 +1,129 @@
+"""On submitit's local executor; and on a real cluster where ISOCOST_TEST_SLURM is set.
+
+`scripts/one_node_slurm.sh pytest tests/studies/test_slurm.py` starts such a cluster.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import isocost
+from isocost.studies.agenda import make_agenda, study_groups
+from isocost.studies.folder import State
+from isocost.studies.launch import scheduler, slurm
+from isocost.studies.launch.jobs import create_job, earlier_jobs
+from isocost.studies.machine import make_machine
+from isocost.studies.study_file import read_study
+
+pytest.importorskip("torch")
+submitit = pytest.importorskip("submitit")
+
+on_a_cluster = pytest.mark.skipif("ISOCOST_TEST_SLURM" not in os.environ, reason="needs Slurm")
+LONG_RUN = {"ladder": {"sizes": "16x1", "tokens": 128 * 400}, "slurm": {"cpus_per_gpu": 1}}
+
+
+def sittings(job):
+    return next(job.folder.glob("*_0_log.out")).read_text().count("Loading pickle")
+
+
+@pytest.fixture
+def local_executor(monkeypatch):
+    """Stands in for the cluster, and holds the jobs that were submitted."""
+    submitted = {}
+
+    class Executor(submitit.AutoExecutor):
+        def __init__(self, folder, cluster, **options):
+            super().__init__(folder, cluster="local", **options)
+
+        def submit(self, work, folder):
+            submitted[folder] = super().submit(work, folder)
+
+    def queued(jobs):
+        return [job for job in jobs if not submitted[str(job.folder)].done()]
+
+    monkeypatch.setattr(submitit, "AutoExecutor", Executor)
+    monkeypatch.setattr(slurm, "queued", queued)
+    monkeypatch.setattr(scheduler, "queued", queued)
+    monkeypatch.setattr(slurm.SlurmLauncher, "admit", lambda *_: None)
+    monkeypatch.setattr(slurm.SlurmLauncher, "poll_seconds", 0.1)
+    return submitted
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the task in /proc")
+def test_a_warned_job_saves_and_is_requeued(
+    study_file, tmp_path, local_executor, wait_until_training
+):
+    out = tmp_path / "out"
+
+    def warn():
+        wait_until_training(out)
+        (job,) = local_executor.values()
+        # The job's id is that of the executor's process, and the task is its child.
+        task = Path(f"/proc/{job.job_id}/task/{job.job_id}/children").read_text()
+        os.kill(int(task), signal.SIGUSR2)
+
+    threading.Thread(target=warn).start()
+    result = isocost.study(study_file(**LONG_RUN), out=out)
+    (job,) = earlier_jobs(out)
+    assert (result.status, sittings(job)) == ("finished", 2)
+    assert job.meter().seconds > 2 * job.order.margins.launch
+
+
+def test_a_job_spans_nodes_and_slurm_holds_it_to_its_allowance(study_file, tmp_path):
+    tables = {
+        "machine": {"gpu": "h100", "gpus_per_run": 16},
+        "batch": {"sequences": 16},
+        "slurm": {"partition": "big", "sbatch": {"qos": "low"}},
+    }
+    study = read_study(study_file(**LONG_RUN | tables), dry_run=True)
+    machine = make_machine(study, dry_run=True)
+    launcher = slurm.SlurmLauncher(machine, study.settings.slurm)
+    tasks = make_agenda(study, machine, study_groups(study, machine, State()), State()).tasks
+    job = create_job(
+        tmp_path, tasks, price=2, allowance_seconds=659, margins=launcher.margins, on_slurm=True
+    )
+    asked = launcher.parameters(job)
+    assert (asked["nodes"], asked["tasks_per_node"], asked["gpus_per_node"]) == (2, 8, 8)
+    assert asked["timeout_min"] == 10
+    assert asked["slurm_additional_parameters"] == {"requeue": True, "qos": "low"}
+    endless = replace(job, order=replace(job.order, allowance_seconds=float("inf")))
+    assert launcher.parameters(endless)["timeout_min"] == 240
+
+
+@on_a_cluster
+def test_on_slurm_two_tasks_are_requeued_and_outlive_their_launch(
+    study_file, tmp_path, launch, wait_until_training
+):
+    out = tmp_path / "out"
+    file = study_file(**LONG_RUN, budget=10, machine={"gpus_per_run": 2, "price": 1})
+    first = launch(file, out)
+    wait_until_training(out)
+    first.kill()
+    first.wait()
+    (job,) = earlier_jobs(out)
+    subprocess.run(["scancel", "--signal=USR2", f"--name={job.order.slurm_name}"], check=True)
+
+    result = isocost.study(file, out=out)
+    assert (result.status, len(earlier_jobs(out)), sittings(job)) == ("finished", 1, 2)
+    alone = isocost.study(study_file(ladder=LONG_RUN["ladder"]), out=tmp_path / "alone")
+    assert result.runs[0].loss == pytest.approx(alone.runs[0].loss, rel=0.01)
+
+
+@on_a_cluster
+def test_on_slurm_a_refusal_is_explained(study_file, tmp_path, cli):
+    file = study_file(**LONG_RUN | {"slurm": {"partition": "no-such-partition"}})
+    assert cli("study", file, "--out", tmp_path / "out").refused("Slurm refused", "partition")
+
+
+@on_a_cluster
+def test_on_slurm_a_sweep_leads_to_a_ladder(tmp_path, study_file):
+    ladder = {"sizes": ["16x1", "32x1"], "tokens": ["4k", "8k"]}
+    file = study_file(ladder=ladder, sweep={"extensions": 0}, slurm={"cpus_per_gpu": 1})
+    result = isocost.study(file, out=tmp_path / "out")
+    assert [run.status for run in result.runs] == ["finished"] * 7
