@@ -71,6 +71,9 @@ def validate(model: type[T], settings: object, source: FilePath) -> T:
 
     try:
         return TypeAdapter(model).validate_python(settings)
+    except TypeError as error:
+        # A class's own checks may meet a value that pydantic let through as `Any`.
+        raise InputError(f"{source}: a value has the wrong type ({error}).") from error
     except ValidationError as error:
         faults = [
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".lstrip(": ")

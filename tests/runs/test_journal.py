@@ -74,3 +74,10 @@ def test_version_1_opens():
 def test_a_newer_version_is_refused(write):
     with pytest.raises(InputError, match="Upgrade"):
         load_runs(write('{"kind": "isocost-journal", "format_version": 2}\n'))
+
+
+@pytest.mark.parametrize("damage", [('"width": 32', '"width": {}'), ('"step": 1,', '"step" 1,')])
+def test_a_damaged_journal_is_refused(write, damage):
+    text = (Path(__file__).parent / "journal-v1.jsonl").read_text()
+    with pytest.raises(InputError, match=r"wrong type|damaged"):
+        load_runs(write(text.replace(*damage)))

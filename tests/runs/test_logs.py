@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from isocost import read_runs
+from isocost import InputError, read_runs
 
 LOGS = {
     "llm.c": "s:0 tel:10.9\ns:0 trl:10.8 lr:0.0001 norm:9\ns:10 tel:3.5\ns:10 eval:0.25\n",
@@ -97,3 +97,7 @@ def test_the_event_files_of_a_folder_are_one_run(tmp_path):
                 RecordWriter(stream).write(event.SerializeToString())
             stream.write(b"\x20\0\0")
     assert read_runs(tmp_path).table.points["loss"].tolist() == [5, 4, 3]
+    file = tmp_path / "events.out.tfevents.200.host"
+    file.write_bytes(file.read_bytes()[::-1].replace(b"lav", b"xxx", 1)[::-1])
+    with pytest.raises(InputError, match="damaged after byte"):
+        read_runs(tmp_path)

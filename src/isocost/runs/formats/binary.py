@@ -29,6 +29,7 @@ from isocost.runs.sheet import (
 
 MAX_UNPACKED_WORKBOOK_BYTES = 500_000_000
 _ROWS_PER_BLOCK = 250_000
+_RECORD_FRAME_BYTES = 16
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\..*")
 
 
@@ -126,12 +127,30 @@ def events_sheet(path: Path, name: str) -> Sheet:
     return sheet_of_series(name, series, {}, run=folder.name, origin=str(folder))
 
 
+def _events(path: Path, name: str) -> Iterator[Any]:
+    from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import masked_crc32c
+
+    offset = 0
+    for record in RawEventFileLoader(str(path.resolve())).Load():
+        offset += len(record) + _RECORD_FRAME_BYTES
+        yield Event.FromString(record)
+    # The loader stops in silence at a bad record. Only a last one that is cut short is harmless.
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        length, checksum = stream.read(8), stream.read(4)
+    end = offset + int.from_bytes(length, "little") + _RECORD_FRAME_BYTES
+    is_sound = masked_crc32c(length) == int.from_bytes(checksum, "little")
+    if len(checksum) == 4 and (not is_sound or end <= path.stat().st_size):
+        raise InputError(f"{name} is damaged after byte {offset:,}. Copy it again.")
+
+
 def _scalars(path: Path, name: str) -> dict[str, tuple[Any, Any]]:
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.util.tensor_util import make_ndarray
 
     series: dict[str, tuple[array[float], array[float]]] = {}
-    for event in LegacyEventFileLoader(str(path.resolve())).Load():
+    for event in _events(path, name):
         for value in event.summary.value:
             if value.HasField("simple_value"):
                 number = value.simple_value
