@@ -100,7 +100,8 @@ def _model_speeds(
         )
     assumptions = [
         *(f"{name} is {shape.describe()}." for name, shape in shapes),
-        f"A step is {rows[0].global_batch:,} sequences of {context:,} tokens, on {setup.describe()}.",
+        f"A step is {rows[0].global_batch:,} sequences of {context:,} tokens.",
+        f"Training is on {setup.describe()}.",
         setup.evidence(),
         MEMORY_NOTE,
         *([f"A GPU-hour costs {format_dollars(price)}."] if price else []),

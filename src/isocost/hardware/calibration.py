@@ -20,7 +20,7 @@ from isocost.options import pick
 
 MOST_GROUPS = 200
 
-_STEPS = 25
+_STEPS = 16
 _LONGEST_STEP = 1.0
 _STUDENT_DEGREES = 4
 # The usual scatter counts for this many rows.
@@ -51,7 +51,8 @@ def _unlisted_device(name: str) -> Gpu:
 
 
 def _unlisted_devices(table: SpeedTable, defaults: SetupOptions) -> list[Gpu]:
-    known, devices = load_catalogue(defaults.get("gpu_file")), []
+    known = load_catalogue(defaults.get("gpu_file"))
+    devices: list[Gpu] = []
     for name in dict.fromkeys(row.gpu or defaults.get("gpu") for row in table.rows):
         if isinstance(name, str) and not match_gpu(name, known + devices):
             devices.append(_unlisted_device(name))
@@ -93,13 +94,16 @@ def _loadings(runs: Measurements) -> tuple[list[str], np.ndarray, np.ndarray]:
 
 
 def _shared_settings(runs: Measurements, defaults: SetupOptions) -> dict[str, dict[str, Any]]:
-    shared: dict[str, dict[str, Any]] = {}
+    """For each GPU, what all its rows state. Whoever timed both would train compiled."""
+    stated_on: dict[str, list[dict[str, Any]]] = {}
     for row, index in zip(runs.rows, runs.setup_index, strict=True):
-        stated = pick(SettingOptions, defaults) | dict(row.options)
-        name = runs.setups[index].gpu.name
-        so_far = shared.get(name, stated).items()
-        shared[name] = {key: it for key, it in so_far if it is not None and stated.get(key) == it}
-    return shared
+        stated = {k: v for k, v in pick(SettingOptions, defaults).items() if v is not None}
+        stated_on.setdefault(runs.setups[index].gpu.name, []).append(stated | dict(row.options))
+    return {
+        gpu: {k: v for k, v in rows[0].items() if all(row.get(k) == v for row in rows)}
+        | ({"compiled": True} if any(row.get("compiled") for row in rows) else {})
+        for gpu, rows in stated_on.items()
+    }
 
 
 def _calibrated(runs: Measurements, defaults: SetupOptions) -> Calibrated:

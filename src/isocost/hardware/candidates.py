@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from math import isqrt
 
 import numpy as np
@@ -46,22 +46,24 @@ def is_whole(numbers: Numbers) -> Numbers:
     return numbers == np.floor(numbers)
 
 
-@cache
-def _divisors_of(number: int) -> list[int]:
+@lru_cache(maxsize=4096)
+def _divisors_of(number: int, most: float) -> list[int]:
     small = np.arange(1, isqrt(number) + 1)
     small = small[number % small == 0]
-    return sorted({*small.tolist(), *(number // small).tolist()})
+    divisors = np.union1d(small, number // small)
+    return divisors[divisors <= most].tolist()
 
 
 def _common_divisors(*numbers: Numbers, most: Numbers = np.inf) -> np.ndarray:
     """A row for each entry, ascending and padded with NaN. A fraction has only the divisor 1."""
     whole = [np.where(is_whole(each), each, 1).astype(np.int64) for each in numbers]
     distinct, which = np.unique(np.gcd.reduce(whole), return_inverse=True)
-    lists = [_divisors_of(number) for number in distinct.tolist()]
+    most = np.reshape(np.maximum(most, 1), (-1, 1))
+    lists = [_divisors_of(number, most.max(initial=1)) for number in distinct.tolist()]
     table = np.full((len(lists), max(map(len, lists), default=1)), np.nan)
     for row, divisors in zip(table, lists, strict=True):
         row[: len(divisors)] = divisors
-    return _only(table[which], table[which] <= np.reshape(np.maximum(most, 1), (-1, 1)))
+    return _only(table[which], table[which] <= most)
 
 
 def _only(options: np.ndarray, allowed: Numbers) -> np.ndarray:

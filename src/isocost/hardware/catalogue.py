@@ -3,13 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import ConfigDict, Field
-from pydantic.dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 from isocost.errors import InputError, unknown_name
 from isocost.files import FilePath
@@ -21,35 +18,45 @@ Family = Literal[
     "volta", "ampere", "hopper", "blackwell", "blackwell-ultra", "pcie", "cdna", "cpu", "other"
 ]
 NumberFormat = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "fp4"]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|amd|instinct|intel|\b[dh]gx\b|\bhbm\w*")
 
 
-@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", defer_build=True))
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
     """Link and network rates are for one GPU in one direction."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     name: str
     aliases: tuple[str, ...] = ()
     family: Family = "other"
-    tflops: Annotated[dict[NumberFormat, Positive], Field(min_length=1)]
+    tflops: dict[NumberFormat, float]
     """Dense peaks."""
     peak_known: bool = True
-    """False where `tflops` is only a starting point for calibration, so that there is no MFU."""
-    best_matmul: Annotated[float, Field(gt=0, le=1.2)] = 0.75
+    """False where the rates are only a start for calibration, and the memory a lower bound."""
+    best_matmul: float = 0.75
     """Share of the peak that the best matmul reaches in a short burst."""
-    memory_gb: Positive
-    memory_gb_per_s: Positive
-    sms: Annotated[int, Field(gt=0)] = 100
-    link_gb_per_s: Positive = 31
-    gpus_per_node: Annotated[int, Field(gt=0)] = 8
+    memory_gb: float
+    memory_gb_per_s: float
+    sms: int = 100
+    link_gb_per_s: float = 31
+    gpus_per_node: int = 8
     """GPUs joined by the fast link."""
-    network_gb_per_s: Positive = 12.5
-    price: Positive | None = None
+    network_gb_per_s: float = 12.5
+    price: float | None = None
     """Dollars a GPU-hour."""
     price_date: str = ""
     price_source: str = ""
+
+    def __post_init__(self) -> None:
+        for name, size in [*vars(self).items(), *self.tflops.items()]:
+            if type(size) in (int, float) and not 1e-6 <= size <= 1e9:
+                raise InputError(f"{name} is {size}. Give a finite number above zero.")
+        if self.best_matmul > 1:
+            raise InputError(f"best_matmul is {self.best_matmul}. Give a share, up to 1.")
+        if not self.tflops.keys() & {"bf16", "fp16"}:
+            raise InputError("tflops has no 16-bit peak. Write it like tflops = { bf16 = 312 }.")
 
     def __hash__(self) -> int:
         return hash(self.name)

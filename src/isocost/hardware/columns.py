@@ -1,6 +1,6 @@
 """Dataclasses whose fields are arrays, with one entry for each configuration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,10 @@ def join(parts: Sequence[T]) -> T:
     """The entries of each part in turn. A part made of scalars is one entry."""
     joined = {name: np.hstack([getattr(part, name) for part in parts]) for name in vars(parts[0])}
     return type(parts[0])(**joined)
+
+
+def total(parts: Mapping[str, Numbers]) -> Numbers:
+    return sum(parts.values())
 
 
 def soft_maximum(first: Numbers, second: Numbers) -> Numbers:

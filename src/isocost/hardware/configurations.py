@@ -19,7 +19,7 @@ from isocost.hardware.layout import (
     stack_layouts,
     stated_gpus,
 )
-from isocost.hardware.memory import conceivable_gb, memory_gb, usable_gb
+from isocost.hardware.memory import NEAR_LEANEST, conceivable_gb, memory_gb, usable_gb
 from isocost.hardware.prediction import Speed, check_sizes, speeds_of, usual_global_batch
 from isocost.hardware.search import best_of_each, evaluate, every_layout
 from isocost.hardware.setup import Setup, SetupOptions, make_setup
@@ -34,8 +34,6 @@ from isocost.shapes.shape import Shape
 
 _ROWS_AT_ONCE = 100
 _BLANK_LOG_SD, _SPLIT_LOG_SD, _RECOMPUTE_LOG_SD = 0.03, 0.06, 0.15
-# Where no layout fits, those that come this near to the leanest are still in the running.
-_NEAR_LEANEST = 1.25
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def _completed(row: SpeedRow, context: int) -> SpeedRow:
     gpus, context = row.gpus or split, row.context or context
     if gpus % split or (gpus != split and all(name in row.layout for name in SPLITS)):
         raise InputError(f"dp × tp × pp × cp is {split}, but gpus is {gpus}. Correct one of them.")
-    check_sizes(gpus, row.global_batch or 1, context)
+    check_sizes(gpus, row.global_batch, context)
     batch = row.global_batch or usual_global_batch(gpus, context)
     if row.global_batch is None and "micro_batch" in row.layout:
         stages = row.layout.get("pp", 1)
@@ -80,7 +78,7 @@ def _likeliest(candidates: Candidates, given: LayoutArrays, keeps_habits: bool) 
     # Whoever chose the micro-batch chose one that fits, so it gets the benefit of the doubt.
     gpu = candidates.setup.gpu
     room = np.where(np.isnan(given.micro_batch), usable_gb(gpu), conceivable_gb(gpu))
-    room = np.where(leanest <= room, room, _NEAR_LEANEST * leanest)[candidates.entry]
+    room = np.where(leanest <= room, room, NEAR_LEANEST * leanest)[candidates.entry]
     merit = evaluate(tokens_per_second, candidates) * (peak_gb <= room)
     if keeps_habits:
         usual = SHARDINGS.index(candidates.setup.software.stack.shardings[0])
@@ -118,6 +116,18 @@ def _configure(name: str, rows: list[SpeedRow], setup: Setup) -> tuple[Candidate
     return Candidates(work, setup, np.arange(len(rows)), chosen), _guess_log_sd(given, chosen)
 
 
+def _row_options(row: SpeedRow, defaults: SetupOptions) -> dict[str, Any]:
+    gpu = row.gpu or defaults.get("gpu")
+    if not (gpu or defaults.get("profile")):
+        raise InputError("No GPU is named. Add a gpu column, or give --gpu.")
+    return {"gpu": gpu, "stack": defaults.get("stack") or usual_stack(_shape(row)), **row.options}
+
+
+def _setup(options: Any, devices: Sequence[Gpu]) -> Setup:
+    unlisted = isinstance(options["gpu"], str) and match_gpu(options["gpu"], devices)
+    return make_setup(**options | {"gpu": unlisted or options["gpu"]})
+
+
 def configurations(
     table: SpeedTable, defaults: SetupOptions, context: int, devices: Sequence[Gpu] = ()
 ) -> Iterator[Configurations]:
@@ -130,20 +140,12 @@ def configurations(
     for position, row in enumerate(table.rows):
         with in_row(table.name, row.row):
             rows.append(_completed(row, context))
-            if not (row.gpu or defaults.get("gpu") or defaults.get("profile")):
-                raise InputError("No GPU is named. Add a gpu column, or give --gpu.")
-        stack = defaults.get("stack") or usual_stack(_shape(row))
-        positions_of[row.gpu, stack, *row.options.items()].append(position)
-    for (gpu, stack, *_), positions in positions_of.items():
-        first = rows[positions[0]]
-        named = gpu or defaults.get("gpu")
-        unlisted = match_gpu(named, devices) if isinstance(named, str) else None
-        options: Any = {**defaults, "stack": stack, "gpu": unlisted or named}
-        with in_row(table.name, first.row):
-            setup = make_setup(**options | first.options)
-        yield Configurations(
-            positions, *_configure(table.name, [rows[i] for i in positions], setup)
-        )
+            positions_of[tuple(_row_options(row, defaults).items())].append(position)
+    for options, positions in positions_of.items():
+        with in_row(table.name, rows[positions[0]].row):
+            setup = _setup({**defaults, **dict(options)}, devices)
+        alike = [rows[position] for position in positions]
+        yield Configurations(positions, *_configure(table.name, alike, setup))
 
 
 def predict_rows(

@@ -12,18 +12,20 @@ from isocost.hardware.step import tokens_per_second
 from isocost.hardware.workload import Workload
 
 # Standard deviations of each log factor, in the order of FACTORS.
-USUAL_SPREAD = np.array([0.07, 0.07, 0.22, 0.28, 0.4, 0.25, 0.35])
+USUAL_SPREAD = np.array([0.075, 0.045, 0.18, 0.2, 0.35, 0.2, 0.27])
 _UNMEASURED_GPU = np.array([0.03, 0.06, 0.12, 0.1, 0, 0.3, 0.4])
 _UNFAMILIAR_GPU = np.array([0.08, 0.1, 0.25, 0.2, 0.3, 0.3, 0.3])
 _UNKNOWN_DEVICE = np.array([1.5, 0.5, 0.5, 0.8, 1, 1.5, 1.5])
 _UNMEASURED_STACK = np.array([0.02, 0, 0.12, 0.15, 0.3, 0.1, 0.1])
 _NARROW_FORMAT = np.array([0.03, 0.1, 0, 0.2, 0.3, 0, 0])
-_CPU_FORMAT = np.array([0.3, 1, 0.7, 0.5, 0.3, 0, 0])
+_CPU = np.array([1, 0.15, 0.2, 0.1, 0.4, 1.5, 1.5])
+_CPU_FORMAT = np.array([0.5, 0.2, 0.3, 0, 0.2, 0, 0])
+ASSUMED_NETWORK = np.array([0, 0, 0, 0, 0, 0, 0.35])
 _FAMILIAR = ("ampere", "hopper", "blackwell", "blackwell-ultra")
 
 # Standard deviations of log speed about a calibrated model.
-_COMPUTE_SCATTER = 0.03
-_TRAFFIC_SCATTER = 0.18
+_COMPUTE_SCATTER = 0.04
+_TRAFFIC_SCATTER = 0.16
 _EXPERT_SCATTER = 0.15
 _NUDGE = 0.2
 
@@ -36,7 +38,7 @@ def group_spreads(gpu: Gpu, software: Software) -> dict[str, np.ndarray]:
         0.5 * USUAL_SPREAD,
         _UNMEASURED_GPU * (gpu.name not in fitted().gpus),
         _UNFAMILIAR_GPU * (gpu.family not in _FAMILIAR),
-        _UNKNOWN_DEVICE * (not gpu.peak_known),
+        (_CPU if on_cpu else _UNKNOWN_DEVICE) * (not gpu.peak_known),
     ]
     of_stack = [0.7 * USUAL_SPREAD, _UNMEASURED_STACK * (stack not in fitted().stacks)]
     of_pair = [

@@ -7,7 +7,7 @@ import numpy as np
 from isocost.hardware.columns import Numbers, soft_maximum
 from isocost.hardware.layout import FULL, SELECTIVE, UNSHARDED, LayoutArrays
 from isocost.hardware.placement import Placement, sharded_params
-from isocost.hardware.rates import Rates
+from isocost.hardware.rates import GPU_TILE, Rates
 from isocost.hardware.workload import Workload
 from isocost.shapes.flops import TRAINING_FLOPS_PER_WEIGHT
 
@@ -40,17 +40,19 @@ def matmul_seconds(
     tiles = batch * np.ceil(rows / rates.tile) * np.ceil(columns / rates.tile)
     waves = tiles / rates.sms
     waves = waves + constants["wave_waste"] * (np.ceil(waves) - waves)
-    depth = inner + constants["ramp_depth"] / 128 * rates.tile
+    depth = inner + constants["ramp_depth"] / GPU_TILE * rates.tile
     wave_seconds = 2 * rates.sms * rates.tile**2 / (rates.matmul_flops if flops is None else flops)
     numbers = batch * (inner * (rows + columns) + rows * columns)
-    traffic = numbers * (rates.number_bytes / rates.memory_bytes_per_s)
+    traffic = numbers * (rates.number_bytes / rates.activation_bytes_per_s)
     return soft_maximum(waves * depth * wave_seconds, traffic) + rates.kernel_seconds
 
 
 def misalignment(rates: Rates, size: Numbers) -> Numbers:
     """Tensor cores load rows in pieces of 8 numbers."""
     eighths = size / 8
-    return 1 + rates.constants["misaligned"] * ((eighths != np.floor(eighths)) & (rates.tile > 8))
+    return 1 + rates.constants["misaligned"] * (
+        (eighths != np.floor(eighths)) & (rates.tile == GPU_TILE)
+    )
 
 
 def _linear(
@@ -90,14 +92,14 @@ def _matmuls(work: Workload, layout: LayoutArrays, rates: Rates, share: Placemen
 def _attention(work: Workload, layout: LayoutArrays, rates: Rates, share: Placement) -> Passes:
     constants, tokens = rates.constants, share.tokens / layout.tp
     flops_per_key = TRAINING_FLOPS_PER_WEIGHT * (work.query_width + work.value_width)
-    flops = work.attention_flops + flops_per_key * (constants["ramp_keys"] / 128 * rates.tile)
+    flops = work.attention_flops + flops_per_key * (constants["ramp_keys"] / GPU_TILE * rates.tile)
     # Kernels exist for head sizes in steps of 32, and the softmax costs as much for a small head.
     padded = np.ceil(work.head_dim / (rates.tile / 4)) * (rates.tile / 4)
     head_cost = (padded + constants["small_head"] * (128 - padded)) / work.head_dim
     fused = tokens * flops * head_cost / rates.attention_flops
     if np.all(rates.flash_attention):
         return Passes(_ATTENTION_FORWARD_SHARE * fused, fused)
-    score_seconds = constants["score_bytes"] * rates.number_bytes / 2 / rates.memory_bytes_per_s
+    score_seconds = constants["score_bytes"] * rates.number_bytes / 2 / rates.activation_bytes_per_s
     plain = tokens * work.context * (flops_per_key / rates.head_flops + work.heads * score_seconds)
     forward = np.where(rates.flash_attention, _ATTENTION_FORWARD_SHARE * fused, plain / 3)
     return Passes(forward, np.where(rates.flash_attention, fused, plain))
@@ -122,7 +124,7 @@ def _elementwise(work: Workload, layout: LayoutArrays, rates: Rates, share: Plac
         inner = work.qkv_columns + work.value_width + (2 + work.gated) * work.active_ffn
         traffic += rates.cast_bytes * split_tokens * (4 * work.width + 2 * routed + inner)
     kernels = np.where(rates.eager, _EAGER_KERNELS, _FUSED_KERNELS)
-    seconds = traffic / rates.memory_bytes_per_s + kernels * rates.kernel_seconds
+    seconds = traffic / rates.activation_bytes_per_s + kernels * rates.kernel_seconds
     return Passes(_ELEMENTWISE_FORWARD_SHARE * seconds, seconds)
 
 

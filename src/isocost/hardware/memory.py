@@ -3,7 +3,7 @@
 import numpy as np
 
 from isocost.hardware.catalogue import Gpu
-from isocost.hardware.columns import Numbers
+from isocost.hardware.columns import Numbers, total
 from isocost.hardware.layout import FULL, SELECTIVE, UNSHARDED, ZERO2, LayoutArrays
 from isocost.hardware.placement import Placement, place, sharded_params
 from isocost.hardware.rates import Rates
@@ -13,9 +13,12 @@ from isocost.units import BYTES_PER_GB
 HEADROOM = 0.1
 """Share of a GPU's memory that a chosen layout leaves for the runtime and for fragmentation."""
 
+NEAR_LEANEST = 1.25
+"""Where no layout fits, those that come this near to the leanest are still in the running."""
+
 _USUAL_ERROR = 0.15
 FP32_BYTES = 4
-# Logits and their gradient in 16 bits; an unfused loss also holds fp32 log-probabilities and gradients.
+# For each logit. An unfused loss holds three fp32 copies at once.
 _FUSED_LOGIT_BYTES, _PLAIN_LOGIT_BYTES = 6, 12
 # The probabilities before and after dropout, and its mask.
 _SCORE_BYTES = 5
@@ -36,7 +39,7 @@ def fits(peak_gb: float, gpu: Gpu) -> bool | None:
     """None where the peak is so near the GPU's memory that either may be true."""
     if peak_gb <= usable_gb(gpu):
         return True
-    return None if peak_gb <= conceivable_gb(gpu) else False
+    return None if peak_gb <= conceivable_gb(gpu) or not gpu.peak_known else False
 
 
 def _layer_activations(
@@ -101,4 +104,4 @@ def memory_bytes(work: Workload, layout: LayoutArrays, rates: Rates) -> dict[str
 
 
 def memory_gb(work: Workload, layout: LayoutArrays, rates: Rates) -> Numbers:
-    return sum(memory_bytes(work, layout, rates).values()) / BYTES_PER_GB
+    return total(memory_bytes(work, layout, rates)) / BYTES_PER_GB

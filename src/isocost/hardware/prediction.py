@@ -11,9 +11,9 @@ from isocost.errors import InputError, NoAnswerError
 from isocost.estimate import Z_90, Estimate
 from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
 from isocost.hardware.catalogue import mfu
-from isocost.hardware.columns import Numbers, take
+from isocost.hardware.columns import Numbers, take, total
 from isocost.hardware.layout import Layout, stack_layouts
-from isocost.hardware.memory import HEADROOM, fits, memory_bytes, memory_gb, usable_gb
+from isocost.hardware.memory import HEADROOM, NEAR_LEANEST, fits, memory_bytes, memory_gb, usable_gb
 from isocost.hardware.search import evaluate, fastest_layouts
 from isocost.hardware.setup import Setup
 from isocost.hardware.step import step_seconds, tokens_per_second
@@ -58,10 +58,10 @@ def usual_global_batch(gpus: int, context: int) -> int:
     return sequences
 
 
-def check_sizes(gpus: int, global_batch: int, context: int) -> None:
+def check_sizes(gpus: int, global_batch: int | None, context: int) -> None:
     limits = {"gpus": MOST_GPUS, "global_batch": MOST_SEQUENCES, "context": MOST_CONTEXT}
     for (name, most), size in zip(limits.items(), (gpus, global_batch, context), strict=True):
-        if not 1 <= size <= most:
+        if size is not None and not 1 <= size <= most:
             raise InputError(f"{name} is {size:,}. Give a whole number from 1 to {most:,}.")
 
 
@@ -71,7 +71,7 @@ def speeds_of(candidates: Candidates, extra_log_sd: Numbers = 0) -> list[Speed]:
     work, rates = take(candidates.work, candidates.entry), candidates.setup.rates()
     seconds = step_seconds(work, layout, rates)
     memory = {name: it / BYTES_PER_GB for name, it in memory_bytes(work, layout, rates).items()}
-    step, peak_gb = sum(seconds.values()), sum(memory.values())
+    step, peak_gb = total(seconds), total(memory)
     speed = work.global_batch * work.context / step
     reach = np.exp(Z_90 * np.hypot(setup.log_sd(work, layout), extra_log_sd))
     utilisation = mfu(speed, work.flops_per_token, work.gpus, setup.peak_flops)
@@ -165,17 +165,20 @@ def rank_layouts(
 ) -> list[Speed]:
     """The `count` fastest layouts that agree with `layout` and leave headroom in memory.
 
-    A request that leaves only one layout is answered whether or not it fits.
+    A request that leaves only one layout is answered whether or not it fits. So is one for a
+    device known only from measurements, whose memory may be larger than they show.
     """
     given = vars(layout) if isinstance(layout, Layout) else layout or {}
-    check_sizes(gpus, global_batch or 1, context)
+    check_sizes(gpus, global_batch, context)
     global_batch = global_batch or usual_global_batch(gpus, context)
     work = make_workload(stack_shapes([shape]), context, gpus, global_batch)
     valid = _valid_layouts(start(work, setup, stack_layouts([given])), given)
     peak_gb = evaluate(memory_gb, valid)
     fitting = valid.kept(peak_gb <= usable_gb(setup.gpu)) if len(peak_gb) > 1 else valid
     if not len(fitting.entry):
-        raise _too_large(shape, valid, peak_gb.min())
+        if setup.gpu.peak_known:
+            raise _too_large(shape, valid, peak_gb.min())
+        fitting = valid.kept(peak_gb <= NEAR_LEANEST * peak_gb.min())
     order = np.argsort(-evaluate(tokens_per_second, fitting), kind="stable")
     return speeds_of(fitting.kept(order[:count]))
 

@@ -1,10 +1,9 @@
 """What measurements taught about a user's machines and software."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import ClassVar
 
 import numpy as np
-from pydantic import Field
 
 from isocost.files import FilePath, write_output
 from isocost.hardware.catalogue import Gpu
@@ -13,19 +12,19 @@ from isocost.results import to_json
 from isocost.stored import read_stored, stored_text
 
 _KIND, _VERSION = "profile", 1
-
-LogFactor = Annotated[float, Field(ge=-30, le=30)]
-Spread = Annotated[float, Field(ge=0, le=10)]
+_LARGEST_NUMBER = 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    log_factors: dict[str, tuple[LogFactor, ...]]
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    log_factors: dict[str, tuple[float, ...]]
     """For each GPU, stack and pair of them: the log of the time taken over the time expected,
     for each of FACTORS."""
-    covariance: tuple[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], ...]
+    covariance: tuple[tuple[float, ...], ...]
     """Of all the log factors, in their order."""
-    scatter: Spread
+    scatter: float
     """Of the measurements about the calibrated model, as a multiple of the usual."""
     rows: int
     gpus: tuple[str, ...]
@@ -40,6 +39,9 @@ class Profile:
             raise ValueError(f"each entry of log_factors must hold {len(FACTORS)} numbers")
         if len(self.covariance) != size or any(len(row) != size for row in self.covariance):
             raise ValueError(f"covariance must be {size} by {size}")
+        numbers = np.hstack([self.scatter, *self.log_factors.values(), *self.covariance])
+        if not (self.gpus and size and np.all(np.abs(numbers) <= _LARGEST_NUMBER)):
+            raise ValueError("its numbers are missing or out of range. Calibrate again")
 
     def summed(self, groups: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The mean and covariance of the summed log factors of those groups that were measured."""

@@ -16,8 +16,10 @@ _STREAMING_SHARE = 0.85
 """Share of the datasheet's memory bandwidth that a plain copy reaches."""
 _POWER_LIMITED = ("hopper", "blackwell", "blackwell-ultra")
 _HALVINGS: dict[NumberFormat, int] = {"fp8": 1, "fp4": 2}
-_GPU_TILE, _CPU_TILE = 128, 8
-_CPU_KERNEL_SECONDS = 7e-6
+GPU_TILE, _CPU_TILE = 128, 8
+# From timing our own trainer on one core of an AMD EPYC. Its 16-bit kernels take longer to start.
+_CPU_KERNEL_SECONDS = {4: 4e-6, 2: 12e-6}
+_CPU_CACHE_GAIN = 4.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,8 @@ class Rates:
     """The same for the output head, which stays in 16 bits or more."""
     attention_flops: Numbers
     memory_bytes_per_s: Numbers
+    cache_gain: Numbers
+    """How much faster a layer's activations move than weights and logits do."""
     kernel_seconds: Numbers
     host_scale: Numbers
     """Seconds for each millisecond of the host constants."""
@@ -66,6 +70,10 @@ class Rates:
     @property
     def pytorch_kernels(self) -> Numbers:
         return np.logical_not(self.hand_fused | self.vendor_kernels)
+
+    @property
+    def activation_bytes_per_s(self) -> Numbers:
+        return self.memory_bytes_per_s * self.cache_gain
 
     def slowed(self, log_factors: Numbers) -> "Rates":
         """With the time of each of FACTORS, along the first axis, multiplied by e to that power."""
@@ -118,15 +126,17 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
     eager = stack.kernels == "pytorch" and not software.compiled
     host = constants["nanotron_host"] if stack.name == "nanotron" else 1.0
     network = constants["nanotron_network"] if stack.name == "nanotron" else 1.0
-    # A CPU widens each number to fp32 to work on it, so narrower numbers save it nothing.
-    streaming = _STREAMING_SHARE * (number_bytes / 4 if on_cpu else 1)
     return Rates(
         slowdown=1.0,
         matmul_flops=_matmul_flops(gpu, software.number_format, constants),
         head_flops=_matmul_flops(gpu, wide_format, constants),
         attention_flops=gpu.peak_flops(wide_format) * _attention_share(gpu, software, constants),
-        memory_bytes_per_s=gpu.memory_gb_per_s * 1e9 * streaming,
-        kernel_seconds=_CPU_KERNEL_SECONDS if on_cpu else constants["kernel_us"] * 1e-6,
+        memory_bytes_per_s=gpu.memory_gb_per_s * 1e9 * _STREAMING_SHARE,
+        # A CPU widens each number to fp32 to work on it, so narrower numbers save it nothing.
+        cache_gain=_CPU_CACHE_GAIN * number_bytes / 4 if on_cpu else 1.0,
+        kernel_seconds=_CPU_KERNEL_SECONDS[number_bytes]
+        if on_cpu
+        else constants["kernel_us"] * 1e-6,
         host_scale=0.0 if on_cpu else host * 1e-3,
         most_graphed_params=stack.most_graphed_params * software.compiled,
         link_bytes_per_s=gpu.link_gb_per_s * 1e9 * constants["link_share"],
@@ -135,7 +145,7 @@ def make_rates(gpu: Gpu, software: Software, constants: Constants) -> Rates:
         network_seconds=constants["network_us"] * 1e-6 / network,
         gpus_per_node=gpu.gpus_per_node,
         sms=gpu.sms,
-        tile=_CPU_TILE if on_cpu else _GPU_TILE,
+        tile=_CPU_TILE if on_cpu else GPU_TILE,
         number_bytes=number_bytes,
         gradient_bytes=max(number_bytes, stack.gradient_bytes * software.master_weights),
         eager=eager,

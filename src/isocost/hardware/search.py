@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
-from isocost.hardware.columns import Numbers, join, take
+from isocost.hardware.columns import Numbers, join, take, total
 from isocost.hardware.layout import (
     LAYOUT_FIELDS,
     Layout,
@@ -21,6 +21,7 @@ from isocost.shapes.arrays import FloatArray, ShapeArrays
 
 # Arrays of this length stay in the processor's cache.
 _BLOCK = 6000
+_WORKLOADS_AT_ONCE = 1250
 _FINALISTS = 4
 _UNAVOIDABLE = ("matmuls", "attention", "elementwise", "loss", "stragglers")
 # The unavoidable share of a step at which a workload skips each round of the search.
@@ -76,12 +77,12 @@ def _with_likely_batching(candidates: Candidates) -> Candidates:
 
 def _useful_share(work: Workload, layout: LayoutArrays, rates: Rates) -> Numbers:
     parts = step_seconds(work, layout, rates)
-    return sum(parts[name] for name in _UNAVOIDABLE) / sum(parts.values())
+    return sum(parts[name] for name in _UNAVOIDABLE) / total(parts)
 
 
-def _best_few(candidates: Candidates) -> Candidates:
+def _best_few(candidates: Candidates, count: int = _FINALISTS) -> Candidates:
     speeds = evaluate(tokens_per_second, candidates)
-    return candidates.kept(best_of_each(candidates.entry, speeds, _FINALISTS))
+    return candidates.kept(best_of_each(candidates.entry, speeds, count))
 
 
 def _finalists(work: Workload, setup: Setup) -> Candidates:
@@ -113,6 +114,14 @@ class Fastest:
         return self.layouts.layout(entry)
 
 
+def _winners(work: Workload, setup: Setup) -> tuple[np.ndarray, LayoutArrays]:
+    finalists = _finalists(work, setup)
+    reopened = np.full(len(finalists.entry), np.nan)
+    finalists = finalists.with_layout(micro_batch=reopened, virtual_stages=reopened)
+    best = _best_few(_fitting(branch(finalists, "micro_batch", "virtual_stages")), 1)
+    return best.entry, best.layout
+
+
 def fastest_layouts(
     shapes: ShapeArrays, gpus: Numbers, global_batch: Numbers, context: Numbers, setup: Setup
 ) -> Fastest:
@@ -122,13 +131,12 @@ def fastest_layouts(
     with all of them.
     """
     work = make_workload(shapes, context, gpus, global_batch)
-    finalists = _finalists(work, setup)
-    reopened = np.full(len(finalists.entry), np.nan)
-    finalists = finalists.with_layout(micro_batch=reopened, virtual_stages=reopened)
-    tried = _fitting(branch(finalists, "micro_batch", "virtual_stages"))
-    speeds = evaluate(tokens_per_second, tried)
-    best = best_of_each(tried.entry, speeds)
-    winners = tried.kept(best)
+    entries, layouts = [], []
+    for first in range(0, max(len(work.gpus), 1), _WORKLOADS_AT_ONCE):
+        entry, layout = _winners(take(work, slice(first, first + _WORKLOADS_AT_ONCE)), setup)
+        entries.append(first + entry)
+        layouts.append(layout)
+    winners = Candidates(work, setup, np.concatenate(entries), join(layouts))
 
     def spread(values: np.ndarray) -> FloatArray:
         every_entry = np.zeros(len(work.gpus))
@@ -136,7 +144,7 @@ def fastest_layouts(
         return every_entry
 
     return Fastest(
-        spread(speeds[best]),
+        spread(evaluate(tokens_per_second, winners)),
         spread(evaluate(memory_gb, winners)),
         spread(setup.log_sd(take(work, winners.entry), winners.layout)),
         LayoutArrays(**{name: spread(values) for name, values in vars(winners.layout).items()}),

@@ -59,6 +59,7 @@ class Setup:
     gpu: Gpu
     software: Software
     profile: Profile | None = None
+    network_is_stated: bool = False
 
     def _belief(self) -> tuple[np.ndarray, np.ndarray]:
         """Mean and covariance of the log factors."""
@@ -67,6 +68,8 @@ class Setup:
         if self.profile:
             mean, covariance = self.profile.summed(list(spreads))
             spreads = {k: v for k, v in spreads.items() if k not in self.profile.log_factors}
+        if not (self.network_is_stated or self.is_calibrated):
+            covariance = covariance + np.diag(doubt.ASSUMED_NETWORK**2)
         return mean, covariance + sum(np.diag(spread**2) for spread in spreads.values())
 
     def rates(self) -> Rates:
@@ -76,7 +79,7 @@ class Setup:
         """Standard deviation of the log speed of a new real run of each configuration."""
         sensitivity = doubt.sensitivities(work, layout, self.rates())
         systematic = np.abs((sensitivity @ self._belief()[1] * sensitivity).sum(axis=1))
-        scatter = self.profile.scatter if self.profile else 1
+        scatter = self.profile.scatter if self.profile and self.is_calibrated else 1
         return np.sqrt(systematic + scatter**2 * doubt.scatter_variance(work, sensitivity))
 
     @property
@@ -94,7 +97,15 @@ class Setup:
     def evidence(self) -> str:
         """What the speed rests on, as a sentence."""
         if self.profile and self.is_calibrated:
-            return f"Speed is calibrated on {self.profile.rows} measured rows."
+            rows = self.profile.rows
+            same = (
+                doubt.group_spreads(self.gpu, self.software).keys()
+                <= self.profile.log_factors.keys()
+            )
+            return (
+                f"Speed is calibrated on {rows} measured configuration{'s' * (rows > 1)}"
+                f"{'' if same else ', though of other software'}."
+            )
         if not self.gpu.peak_known:
             basis = f"a rough guess for {self.gpu.name}"
         elif self.gpu.name in fitted().gpus:
@@ -142,4 +153,5 @@ def make_setup(**options: Unpack[SetupOptions]) -> Setup:
     if profile and gpu.name in profile.settings:
         settings = _measured_settings(profile.settings[gpu.name], settings.get("stack")) | settings
     gpu = _on_cluster(gpu, settings.get("gpus_per_node"), settings.get("internode_gbps_per_node"))
-    return Setup(gpu, make_software(gpu, **pick(SoftwareOptions, settings)), profile)
+    software = make_software(gpu, **pick(SoftwareOptions, settings))
+    return Setup(gpu, software, profile, "internode_gbps_per_node" in settings)

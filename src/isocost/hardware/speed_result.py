@@ -98,9 +98,10 @@ class ModelSpeeds(Result):
         if fastest is slowest:
             return headline
         saved = {part: slowest.seconds[part] - fastest.seconds[part] for part in PARTS}
+        reason = PARTS[max(PARTS, key=saved.__getitem__)]
         return (
             f"{headline} That is {fastest.tokens_per_s.value / slowest.tokens_per_s.value:.2f} "
-            f"times {slowest.name}, and it saves most on {PARTS[max(PARTS, key=saved.__getitem__)]}."
+            f"times {slowest.name}, and it saves most on {reason}."
         )
 
     def _breakdowns(self) -> list[Section]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from isocost.hardware import kernels, network
-from isocost.hardware.columns import Numbers, soft_maximum
+from isocost.hardware.columns import Numbers, soft_maximum, total
 from isocost.hardware.layout import KEEP_ALL, LayoutArrays
 from isocost.hardware.placement import Placement, place
 from isocost.hardware.rates import Rates
@@ -11,8 +11,8 @@ from isocost.hardware.workload import Workload
 
 PARTS = {
     "matmuls": "the blocks' matmuls",
-    "attention": "scores and their weighted sums",
-    "elementwise": "norms, residuals, activations and casts",
+    "attention": "attention over the context",
+    "elementwise": "norms, residuals and activations",
     "recomputation": "forward work done again",
     "loss": "output head and cross-entropy",
     "optimizer": "gradient sums and the update",
@@ -56,7 +56,7 @@ def step_seconds(work: Workload, layout: LayoutArrays, rates: Rates) -> dict[str
     in_layer["tensor"] = network.tensor_seconds(work, layout, rates, share)
     in_layer["context"] = network.context_seconds(work, layout, rates, share, in_layer["attention"])
     in_layer["experts"] = network.expert_seconds(work, layout, rates, share)
-    busy = sum(in_layer.values())
+    busy = total(in_layer)
     layer = soft_maximum(busy, _host_seconds(work, layout, rates, share))
     in_layer["launches"] = np.maximum(layer - busy, 0)
     loss = kernels.loss_seconds(work, rates, share)
@@ -78,4 +78,4 @@ def step_seconds(work: Workload, layout: LayoutArrays, rates: Rates) -> dict[str
 
 
 def tokens_per_second(work: Workload, layout: LayoutArrays, rates: Rates) -> Numbers:
-    return work.global_batch * work.context / sum(step_seconds(work, layout, rates).values())
+    return work.global_batch * work.context / total(step_seconds(work, layout, rates))
