@@ -142,6 +142,24 @@ def test_a_step_never_reads_a_value_on_the_host(recipe, trainer_for, rows, optim
     assert not seen & {"_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "equal"}
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_recorded_step_replays_as_later_steps(recipe, trainer_for, rows, optimizer):
+    """As in a CUDA graph, no Python runs again: the rate and step count must be on the device."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    recipe = recipe.changed(optimizer={"name": optimizer}, batch={"micro_sequences": 4})
+    live, recorded = trainer_for(recipe), trainer_for(recipe)
+    live.step(rows, 0.1)
+    recorded.updater.set_rate(0.1)
+    replay = make_fx(lambda batch: recorded.learn(batch))(torch.from_numpy(rows))
+    for factor, batch in ((0.5, rows // 2), (1.0, rows // 3), (0.2, rows)):
+        recorded.updater.set_rate(factor)
+        with torch.no_grad():
+            loss = replay(torch.from_numpy(batch))
+        torch.testing.assert_close(loss, live.step(batch, factor))
+    torch.testing.assert_close(recorded.updater.state(), live.updater.state())
+
+
 def test_norm_gains_learn_under_bf16(recipe, trainer_for, rows):
     trainer = trainer_for(recipe.changed(engine={"precision": "bf16"}, optimizer={"lr": 1e-3}))
     trainer.step(rows, 1.0)

@@ -19,7 +19,7 @@ _KINDS = [
     ("loss", r"logsoftmax|log_softmax|logsumexp|nll_loss"),
     (ELEMENTWISE, r"^triton_(poi|red|per)"),
     ("communication", r"nccl|gloo|c10d"),
-    ("attention", r"attention|flash|fmha|sdpa|cudnn"),
+    ("attention", r"attention|flash|fmha|sdpa|cudnn|softmax"),
     ("optimizer", r"multi_tensor_apply|fused_adam|foreach"),
     ("matmul", r"gemm|nvjet|cutlass|xmma|cublas|splitk|triton_tem|mm$"),
 ]

@@ -97,9 +97,10 @@ class TextSource:
             fields = record if isinstance(record, Mapping) else {}
             text = fields.get(self.text_field, 0)
             if not isinstance(text, str | None):
+                some = ", ".join(list(fields)[:12]) or "none"
                 raise InputError(
                     f"Record {number} of {source} has no text in {self.text_field!r}. Its fields "
-                    f"are: {', '.join(list(fields)[:12]) or 'none'}. Name the right one with --field."
+                    f"are: {some}. Name the right one with --field."
                 )
             # JSON can spell half a surrogate pair, which no tokenizer takes.
             text = (text or "").encode(errors="replace").decode()
