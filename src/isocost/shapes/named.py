@@ -11,7 +11,7 @@ from isocost.shapes.shape import Shape, make_shape
 Model = str | Path | Shape
 """`WIDTHxLAYERS`, `WIDTHxLAYERSxFFN`, a Hugging Face config.json, a hub name, or a `Shape`."""
 
-_WIDTH_BY_LAYERS = re.compile(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?")
+WIDTH_BY_LAYERS = re.compile(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?")
 
 
 class ShapeOptions(TypedDict, total=False):
@@ -39,7 +39,7 @@ def shape_features(**options: Unpack[ShapeOptions]) -> dict[str, Any]:
 
 def resolve_model(model: Model, **options: Unpack[ShapeOptions]) -> Shape:
     features = shape_features(**options)
-    if isinstance(model, str) and (match := _WIDTH_BY_LAYERS.fullmatch(model)):
+    if isinstance(model, str) and (match := WIDTH_BY_LAYERS.fullmatch(model)):
         if match[3]:
             features["ffn"] = int(match[3])
         return make_shape(int(match[1]), int(match[2]), **features)
