@@ -62,7 +62,7 @@ def _parametric(law: Law, flops: float) -> RouteAnswer:
     if law.size_doubt is not None:
         return RouteAnswer(refusal=law.size_doubt)
     # As in the other routes, the exponent is that over the fitted runs, with no form error.
-    exact = replace(law, error=law.error and replace(law.error, bend=0.0, tilt=0.0))
+    exact = replace(law, error=law.error and replace(law.error, bend=0.0, tilt=0.0, drift=0.0))
     most = law.fitted_range.flops[1]
     budgets = min(max(law.fitted_range.flops[0], most / _WIDEST_SPAN), most / AHEAD), most
     reach = np.log(budgets[1] / budgets[0])
@@ -88,7 +88,7 @@ def _verdict(routes: dict[str, RouteAnswer]) -> tuple[bool | None, str]:
             f"The routes disagree: {'; '.join(clashes)}. Take the span of all of them as the "
             "range of the best size, or run a valley at a larger budget."
         )
-    return True, f"The routes agree: the 90% ranges of {' and '.join(answers)} overlap."
+    return True, f"The routes agree: their 90% ranges overlap ({', '.join(answers)})."
 
 
 def _apart(first: Estimate, second: Estimate) -> bool:

@@ -71,9 +71,10 @@ def best_sizes(law: Law, flops: ArrayLike) -> FloatArray:
 
 def best_size_draws(law: Law, flops: float) -> FloatArray:
     """The best size on each of the law's plausible surfaces; empty if it has none."""
-    if law.draws is None:
+    if law.draws is None or law.error is None:
         return np.empty(0)
-    return _size(flops, _lowest(law.loss_draws, flops, _LOG_RATIOS))
+    bottoms = _size(flops, _lowest(law.loss_draws, flops, _LOG_RATIOS))
+    return bottoms * law.error.size_factors(flops, len(bottoms))
 
 
 def estimate_from(value: float, draws: FloatArray) -> Estimate:

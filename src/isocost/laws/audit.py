@@ -120,7 +120,7 @@ def _off_the_trend(runs: pd.DataFrame) -> np.ndarray | None:
     problem, unknowns, _ = best_fit(sample.thinned()[0], form)
     ratio = sample.loss / form.loss(problem.coefficients(unknowns[None]), sample.runs)
     reasons = [
-        "diverged: the loss is far above the trend of the other runs",
+        "diverged or overfitted: the loss is far above the trend of the other runs",
         "the loss is too far below the trend of the other runs to be of the same kind",
     ]
     return np.select([ratio > _FAR_FROM_THE_REST, ratio < 1 / _FAR_FROM_THE_REST], reasons, "")

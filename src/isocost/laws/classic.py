@@ -23,12 +23,9 @@ _SD_PER_MEDIAN_MISS = 1.4826
 def best_fit(sample: Sample, form: Form) -> tuple[Problem, FloatArray, float]:
     """The problem, the unknowns that solve it, and the objective there."""
     problem = Problem(form, sample.runs)
-    starts = problem.starts(float(np.median(sample.loss)))
-    # A rough pass over the starts, in which a wider Huber converges in far fewer steps.
-    rough = solve([Misfit(problem, sample.log_loss, Huber(1e-2))], starts, tolerance=1e-4)
-    leaders = np.unique(np.round(np.log(rough.cost + 1e-12), 2), return_index=True)[1]
-    exact = solve([Misfit(problem, sample.log_loss, PAPER_PENALTY)], rough.unknowns[leaders])
-    return problem, exact.best, float(exact.cost.min())
+    misfit = Misfit(problem, sample.log_loss, PAPER_PENALTY)
+    found = solve([misfit], problem.starts(sample.loss), tolerance=1e-8, steps=400)
+    return problem, found.best, float(found.cost.min())
 
 
 def fit_form(sample: Sample, form: Form, resamples: int, prior: Prior = PRIOR) -> Fitted:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from isocost.errors import NoAnswerError, unknown_name
+from isocost.estimate import Estimate
 from isocost.laws.allocation import best_size
 from isocost.laws.audit import Audit, audit_runs, name_rows
 from isocost.laws.classic import DEFAULT_RESAMPLES, fit_form, require_columns
@@ -21,7 +22,7 @@ from isocost.laws.surfaces import DRAWS, Fitted
 from isocost.laws.tabulated import family_of, sample_of
 from isocost.runs.run_table import RunTable
 
-_MOST_TILT = 0.25
+_MOST_DRIFT = 0.1
 _LEAST_FALL = 0.002
 _NEAR_THE_BEST = 1.25
 _NOTABLE_MISS = 0.03
@@ -82,19 +83,23 @@ def _form_named(name: str) -> Form:
 
 
 def _open_to_the_valleys(law: Law, valleys: list[Valley]) -> Law:
-    """Widen the range of the best size until it takes in where the IsoFLOP valleys point."""
+    """Where the IsoFLOP valleys rule out the law's best size, widen its range to reach theirs."""
     try:
         rule = allocator_through("isoflop", *valley_optima(valleys))
     except NoAnswerError:
         return law
     flops = AHEAD * law.fitted_range.flops[1]
     size = float(rule.params_for_flops(flops))
-    while law.error is not None and law.error.tilt < _MOST_TILT:
-        own = best_size(law, flops)
-        if (own.low or size) <= size <= (own.high or size):
-            break
-        law = replace(law, error=replace(law.error, tilt=1.2 * law.error.tilt))
+    if not _holds(best_size(rule, flops), best_size(law, flops).value):
+        while law.error and law.error.drift < _MOST_DRIFT:
+            if _holds(best_size(law, flops), size):
+                break
+            law = replace(law, error=replace(law.error, drift=1.15 * law.error.drift))
     return law
+
+
+def _holds(estimate: Estimate, size: float) -> bool:
+    return (estimate.low or size) <= size <= (estimate.high or size)
 
 
 def _one_quantity(form: Form) -> str:

@@ -55,7 +55,7 @@ def _loose_valley(sample: Sample) -> tuple[str | None, int]:
     """Judge the plain form's valley at the largest compute. Also: the way to look, in tokens."""
     sample = sample.thinned()[0]
     problem = Problem(FORMS["chinchilla"], sample.runs)
-    starts, noise = problem.starts(float(np.median(sample.loss))), 0.01
+    starts, noise = problem.starts(sample.loss), 0.01
     for _ in range(2):
         misfit = Misfit(problem, sample.log_loss, Student(noise))
         starts = solve([misfit], starts, tolerance=1e-5).best[None]

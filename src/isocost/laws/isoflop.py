@@ -15,6 +15,8 @@ _SAME_BUDGET = 0.2
 _FEWEST_SIZES = 3
 _VALLEY_WALL = 1.12
 """Runs this far above the lowest are past the part that a parabola follows."""
+_CLEAR_CURVE = 1.5
+"""Standard errors by which the curvature must exceed zero."""
 _LEAST_NOISE = 1e-3
 
 
@@ -67,7 +69,7 @@ def _crowded_budgets(compute: FloatArray) -> Labels:
     while len(logs):
         ends = np.searchsorted(logs, logs + _SAME_BUDGET, side="right")
         crowd = ends - np.arange(len(logs))
-        first = np.lexsort((logs[ends - 1] - logs, -crowd))[0]
+        first = np.argmax(crowd - (logs[ends - 1] - logs))
         if crowd[first] < _FEWEST_SIZES:
             break
         taken = slice(first, ends[first])
@@ -98,6 +100,9 @@ def _valley(budget: float, sample: Sample) -> Valley:
         return replace(empty, flag=f"no inner minimum; add {side} models")
     misses = log_loss - design @ parabola
     noise = np.sqrt(misses @ misses / (len(size) - 3)) if len(size) > 3 else 3 * _LEAST_NOISE
+    noise = max(noise, _LEAST_NOISE)
+    if a < _CLEAR_CURVE * noise * np.linalg.norm(inverse[0]):
+        return replace(empty, flag="too flat for its noise; add sizes further apart")
     pull = np.array([b / (2 * a**2), -1 / (2 * a), 0]) @ inverse
     log_tokens = np.polyval(np.polyfit(size, np.log(sample.runs["tokens"][near]), 1), bottom)
     return replace(
@@ -105,5 +110,5 @@ def _valley(budget: float, sample: Sample) -> Valley:
         params=float(np.exp(bottom)),
         tokens=float(np.exp(log_tokens)),
         loss=float(np.exp(c - b**2 / (4 * a))),
-        log_params_sd=float(max(noise, _LEAST_NOISE) * np.linalg.norm(pull)),
+        log_params_sd=float(noise * np.linalg.norm(pull)),
     )

@@ -32,8 +32,8 @@ def valley_optima(valleys: list[Valley]) -> tuple[Sample, FloatArray]:
     optima = Sample({"params": params, "tokens": tokens}, loss)
     if not _shows_growth(optima):
         raise NoAnswerError(
-            "The IsoFLOP route needs an inner minimum at two well-spaced budgets, and these runs "
-            f"have {len(rows)}. Add runs: at each budget, three sizes or more around the best."
+            "The IsoFLOP route needs valleys with an inner minimum at two well-spaced budgets "
+            f"(found: {len(rows)}). Add runs: at each budget, three sizes or more around the best."
         )
     return optima, spread
 
@@ -44,9 +44,8 @@ def envelope_optima(reigns: list[Reign]) -> tuple[Sample, FloatArray]:
     optima = Sample({"params": params, "tokens": flops / textbook_flops(params, 1)}, loss)
     if not _shows_growth(optima):
         raise NoAnswerError(
-            "The envelope route needs training curves in which two sizes each beat a smaller and "
-            f"a larger one at some compute, and these runs have {len(rows)}. Add the curves of "
-            "four sizes or more, trained far enough to cross."
+            "The envelope route needs two sizes whose training curves each beat a smaller and a "
+            f"larger one (found: {len(rows)}). Give curves of four sizes or more that cross."
         )
     return optima, spread
 
@@ -69,8 +68,7 @@ def allocator_through(route: Route, optima: Sample, spread: FloatArray) -> Alloc
     scores = even_scores(DRAWS, 3)
     root = np.linalg.cholesky(scatter * inverse @ inverse.T)
     slopes, levels = line[:, None] + root @ scores[:2]
-    # A tilt moves the exponent by half as much.
-    slopes += PRIOR.tilt / 2 * scores[2]
+    slopes += PRIOR.drift * scores[2]
     return Allocator(
         name=route,
         source=f"a power law through {len(size)} optima of the runs",

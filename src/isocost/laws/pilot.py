@@ -89,7 +89,7 @@ class Pilot:
 def pilot_fit(sample: Sample, form: Form, prior: Prior) -> Pilot:
     sample, counts = sample.thinned()
     problem = Problem(form, sample.runs)
-    starts = problem.starts(float(np.median(sample.loss)))
+    starts = problem.starts(sample.loss)
     by_compute = np.log(sample.flops / sample.flops.max())
     pilot = Pilot(sample, counts, problem, prior, starts[0], by_compute, 2 * _USUAL_NOISE)
     misfits = pilot.objective(_FIRST_TRUST * pilot.weights(0.5))

@@ -27,6 +27,8 @@ class Prior:
     plain_bend: float
     """The bend of a form fitted by the paper's method, which misses by more."""
     tilt: float = 0.1
+    drift: float = 0.04
+    """About the gap between the IsoFLOP and parametric exponents of public sweeps."""
     target_noise: float = 0.003
     """How far a large run falls from its ladder for reasons of its own, in log loss."""
     minor_term: Belief = (-2.5, 1.5)

@@ -12,6 +12,10 @@ from isocost.shapes.arrays import FloatArray
 PUBLISHED_REPEATS = dict(
     zip(REPEAT_COEFFICIENTS, (TOKEN_REPEATS, PARAM_REPEATS, PARAMS_PER_UNIQUE_TOKEN), strict=True)
 )
+_GRID = np.array(list(product(np.geomspace(0.1, 1.0, 7), repeat=2))).T[..., None]
+"""Exponents to start from: of the first term, and of the others."""
+_RUNS_FOR_STARTS = 100
+_LEAST_SHARE = 0.01
 _NUDGE = 1e-6
 _LOG_OF_LARGEST = 600
 
@@ -83,18 +87,30 @@ class Problem:
         """(n,), for one set of unknowns."""
         return self(unknowns[None])[0][0]
 
-    def starts(self, typical_loss: float) -> FloatArray:
-        """Laws through the middle of the runs, with shallow and steep terms in turn."""
-        form, rows = self.form, []
+    def starts(self, loss: FloatArray, count: int = 3) -> FloatArray:
+        """The best few of a grid of exponents, each with its scales found by linear regression."""
+        form = self.form
         gamma = 1.0 if form.floor else 0.1
-        for first, other in product((0.2, 0.6), repeat=2):
-            floor = typical_loss * (0.3 if first == other == 0.2 else 0.65) * form.floor
-            values = {"E": floor, "gamma": gamma, **PUBLISHED_REPEATS}
-            for term in form.terms:
-                values[term.scale] = (typical_loss - floor) ** (1 / gamma) / len(form.terms)
-                values.setdefault(str(term.exponent), first if term is form.terms[0] else other)
-            rows.append([values[name] for name in self.index])
-        return np.log(rows)
+        values: dict[str, Any] = {"gamma": gamma, **PUBLISHED_REPEATS}
+        for term in form.terms:
+            values.setdefault(str(term.exponent), _GRID[int(term is not form.terms[0])])
+        step = 1 + len(loss) // _RUNS_FOR_STARTS
+        level = np.median(loss)
+        target = (loss[::step] / level) ** (1 / gamma)
+        basis = np.ones((len(_GRID[0]), form.floor + len(form.terms), len(target)))
+        for place, (term, offset) in enumerate(zip(form.terms, self._offsets, strict=True)):
+            basis[:, form.floor + place] = np.exp(-exponent(term, values) * offset[::step])
+        basis /= target
+        normal = basis @ basis.transpose(0, 2, 1)
+        normal += 1e-9 * np.eye(basis.shape[1]) * normal
+        scales = np.linalg.solve(normal, basis.sum(axis=2, keepdims=True))
+        scales = np.maximum(scales, _LEAST_SHARE * len(target) / basis.sum(axis=2, keepdims=True))
+        misses = np.log((scales * basis).sum(axis=1))
+        excess = misses.mean(axis=1, keepdims=True)
+        best = np.argsort(np.abs(misses - excess).sum(axis=1))[:count]
+        scales = scales[..., 0] * level ** (1 / gamma) / np.exp(excess)
+        values |= dict(zip(form.coefficients, scales.T[..., None], strict=False))
+        return np.log(np.hstack(np.broadcast_arrays(*(values[name] for name in self.index))))[best]
 
     def _columns(self, unknowns: FloatArray) -> dict[str, Any]:
         return dict(zip(self.index, np.exp(unknowns).T[..., None], strict=True))

@@ -10,7 +10,7 @@ from isocost.laws.law import Law
 from isocost.laws.prior import PRIOR
 from isocost.laws.problem import PUBLISHED_REPEATS, Problem
 from isocost.laws.scope import Family, FittedRange
-from isocost.laws.surfaces import DRAWS, FormError, Surfaces, even_scores
+from isocost.laws.surfaces import DRAWS, ERROR_SCORES, FormError, Surfaces, even_scores
 
 DEFAULT_LAW = "besiroglu"
 
@@ -35,7 +35,12 @@ _BESIROGLU_ROOT = (
     (0.03173, 0.04113, -0.00638, -0.00355, 0.00643),
 )
 _BESIROGLU_ERROR = FormError(
-    params=3.64e9, tokens=83.5e9, bend=PRIOR.plain_bend, tilt=PRIOR.tilt, noise=0.00576
+    params=3.64e9,
+    tokens=83.5e9,
+    bend=PRIOR.plain_bend,
+    tilt=PRIOR.tilt,
+    drift=PRIOR.drift,
+    noise=0.00576,
 )
 
 
@@ -50,8 +55,7 @@ def _besiroglu() -> Law:
         beta=0.3658,
     )
     problem = Problem(law.surface.form, CHINCHILLA_CENTRE)
-    # The first three kinds of score belong to the form's error.
-    scores = even_scores(DRAWS, 8)[3:]
+    scores = even_scores(DRAWS, ERROR_SCORES + len(_BESIROGLU_ROOT))[ERROR_SCORES:]
     unknowns = problem.unknowns(law.surface.first) + (_BESIROGLU_ROOT @ scores).T
     draws = Surfaces.of(law.surface.form, **problem.coefficients(unknowns))
     return replace(law, draws=draws, error=_BESIROGLU_ERROR)

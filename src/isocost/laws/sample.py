@@ -15,7 +15,7 @@ Labels = NDArray[np.intp]
 
 _PLENTY = 300
 _SAME_SIZE = 0.01
-_FEWEST_EVEN_STEPS = 4
+_FEWEST_EVEN = 3
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Sample:
         order = np.lexsort((self.runs["tokens"], self.models))
         models, steps = self.models[order], np.diff(self.runs["tokens"][order])
         even = (models[2:] == models[:-2]) & (np.abs(np.diff(steps)) < 0.02 * steps[1:])
-        stepped = np.bincount(models[2:], even, models[-1] + 1) >= _FEWEST_EVEN_STEPS - 1
+        rows = np.bincount(models)
+        stepped = np.bincount(models[2:], even, len(rows)) >= np.maximum(_FEWEST_EVEN, rows / 2)
         return labels(np.where(stepped[self.models], -1 - self.models, np.arange(len(self))))
 
 

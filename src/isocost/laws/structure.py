@@ -14,7 +14,7 @@ from isocost.shapes.arrays import FloatArray
 def chance_of_pattern(sample: Sample) -> float:
     """How often pure noise would curve, or go by model, as much as the form's residuals do."""
     problem = Problem(FORMS["chinchilla"], sample.runs)
-    starts = problem.starts(float(np.median(sample.loss)))
+    starts = problem.starts(sample.loss)
     unknowns = solve([Misfit(problem, sample.log_loss, Huber(1.0))], starts, tolerance=1e-5).best
     predicted, jacobian = (each[0] for each in problem(unknowns[None]))
     size, data = (_standardised(np.log(sample.runs[name])) for name in ("params", "tokens"))

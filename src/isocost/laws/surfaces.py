@@ -12,8 +12,12 @@ from isocost.laws.forms import Form, Quantities
 from isocost.laws.prior import Prior
 from isocost.laws.sample import Sample
 from isocost.shapes.arrays import FloatArray
+from isocost.shapes.flops import textbook_flops
 
 DRAWS = 400
+ERROR_SCORES = 4
+"""A `FormError` takes this many kinds of `even_scores`."""
+
 _KNEE_WIDTH = 0.5
 _MOST_EXTRA = 3.0
 _ENDLESS = 1e30
@@ -75,9 +79,11 @@ class FormError:
     tokens: PositiveFloat
     """With `params`, the run at which the evidence ends."""
     bend: NonNegativeFloat
-    """Standard deviation of the log worth that parameters and tokens share. It moves the loss."""
+    """Standard deviation of the log worth that parameters and tokens share."""
     tilt: NonNegativeFloat
-    """The same for the part that one gains as the other loses. It moves the best size."""
+    """The same for the part that one gains as the other loses."""
+    drift: NonNegativeFloat
+    """Standard deviation of the best size's exponent against compute, past the evidence."""
     noise: NonNegativeFloat
     """Standard deviation of one run's log loss."""
     blindness: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
@@ -91,7 +97,7 @@ class FormError:
         size = np.expm1(self.blindness[0] * (shared + traded))
         data = np.expm1(self.blindness[1] * (shared - traded))
         bent = {
-            name: _bent(runs[name], knee, extra)
+            name: runs[name] * np.exp(np.minimum(extra, _MOST_EXTRA) * _beyond(runs[name], knee))
             for name, knee, extra in (
                 ("params", self.params, size),
                 ("tokens", self.tokens, data),
@@ -100,6 +106,11 @@ class FormError:
             if name in runs
         }
         return draws.loss(runs, bent) * np.exp(self.noise * noise)
+
+    def size_factors(self, flops: float, count: int) -> FloatArray:
+        """How far off each draw's best size is. Valleys are so flat that loss barely shows it."""
+        beyond = _beyond(np.asarray(flops), textbook_flops(self.params, self.tokens))
+        return np.exp(self.drift * beyond * even_scores(count, ERROR_SCORES)[-1])
 
 
 @dataclass(frozen=True)
@@ -124,14 +135,15 @@ def form_error(sample: Sample, noise: float, bend: float, prior: Prior) -> FormE
         tokens=tokens,
         bend=bend,
         tilt=prior.tilt,
+        drift=prior.drift,
         noise=float(np.hypot(noise, prior.target_noise)),
         blindness=(size, data),
     )
 
 
-def _bent(amount: FloatArray, knee: float, extra: FloatArray) -> FloatArray:
-    beyond = np.logaddexp(0, np.log(np.minimum(amount, _ENDLESS) / knee) / _KNEE_WIDTH)
-    return amount * np.exp(np.minimum(extra, _MOST_EXTRA) * _KNEE_WIDTH * beyond)
+def _beyond(amount: FloatArray, knee: float) -> FloatArray:
+    """The log of `amount` over `knee` where that is positive, with the corner rounded."""
+    return _KNEE_WIDTH * np.logaddexp(0, np.log(np.minimum(amount, _ENDLESS) / knee) / _KNEE_WIDTH)
 
 
 @cache
@@ -141,6 +153,6 @@ def even_scores(count: int, kinds: int) -> FloatArray:
     Each row holds the quantiles of the logistic distribution, whose tails suit real misses
     better than the normal's, in the order of an irrational rotation.
     """
-    turns = np.sqrt([2, 3, 7, 11, 13, 17, 19, 23])[:kinds, None] * np.arange(1, count + 1) % 1
+    turns = np.sqrt([2, 3, 7, 11, 13, 17, 19, 23, 29])[:kinds, None] * np.arange(1, count + 1) % 1
     shares = (turns.argsort().argsort() + 0.5) / count
     return np.log(shares / (1 - shares)) * np.sqrt(3) / np.pi

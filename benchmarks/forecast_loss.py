@@ -1,0 +1,88 @@
+"""Score the default forecaster on public sweeps, each study left out of the prior that it uses.
+
+Usage: ISOCOST_DATA=FOLDER python benchmarks/forecast_loss.py
+
+"Standard" cuts forecast ten times the fitted compute, at a table's top and at a fifth of it.
+"All" adds lower cuts, gaps of 4 to 100, and tables of as few as nine runs.
+"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from isocost.laws.allocation import best_size
+from isocost.laws.classic import fit_form
+from isocost.laws.fitting import law_of
+from isocost.laws.forecaster import best_forecast_form, forecast
+from isocost.laws.forms import FORMS
+from isocost.laws.isoflop import find_valleys
+from isocost.laws.law import Law
+from isocost.laws.prior import Prior
+from isocost.laws.sample import Sample
+from isocost.laws.tabulated import sample_of
+
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+from learn_prior import Cut, cuts_of, learn, read_tables, study_of
+
+
+def both_laws(sample: Sample, prior: Prior) -> tuple[Law, Law]:
+    ours = forecast(sample, best_forecast_form(sample, prior), prior)
+    return law_of(ours, sample), law_of(fit_form(sample, FORMS["chinchilla"], 0), sample)
+
+
+def score_loss(cut: Cut, prior: Prior) -> dict[str, object]:
+    (law, plain), truth = both_laws(cut.small, prior), cut.large.loss
+    value, low, high = np.array([(e.value, e.low, e.high) for e in law.predict(cut.large.points)]).T
+    return {
+        "study": cut.study,
+        "standard": cut.place in ((1, 10), (5, 10)) and len(cut.small) >= 15,
+        "error": np.abs(value / truth - 1).mean(),
+        "chinchilla": np.abs(plain.loss(cut.large.points) / truth - 1).mean(),
+        "coverage": ((low <= truth) & (truth <= high)).mean(),
+        "width": ((high - low) / truth).mean(),
+    }
+
+
+def score_sizes(name: str, rows: pd.DataFrame, prior: Prior) -> Iterator[dict[str, object]]:
+    """Forecast each measured valley's bottom from the runs with an eighth of its compute."""
+    sample = sample_of(rows, "total")
+    for valley in find_valleys(rows, sample) if "budget" in rows else ():
+        flops = 0 if valley.flag else 6 * valley.params * valley.tokens
+        if len(small := sample.take(sample.flops <= flops / 8)) >= 15:
+            ours, plain = (best_size(law, flops) for law in both_laws(small, prior))
+            yield {
+                "study": study_of(name),
+                "error": abs(np.log(ours.value / valley.params)),
+                "bias": np.log(ours.value / valley.params),
+                "chinchilla": abs(np.log(plain.value / valley.params)),
+                "coverage": ours.low <= valley.params <= ours.high,
+                "half width": np.log(ours.high / ours.low) / 2,
+            }
+
+
+def show(title: str, scores: pd.DataFrame) -> None:
+    studies = scores.groupby("study").mean()
+    studies.loc["mean"] = studies.mean()
+    print(f"\n{title} ({len(scores)})\n{studies.to_string(float_format='{:.2%}'.format)}")
+
+
+def main() -> None:
+    tables, losses, sizes = read_tables(), [], []
+    for study in sorted(set(map(study_of, tables))):
+        prior = learn({name: rows for name, rows in tables.items() if study_of(name) != study})
+        for name, rows in tables.items():
+            if study_of(name) == study:
+                losses += [score_loss(cut, prior) for cut in cuts_of(name, rows)]
+                sizes += score_sizes(name, rows, prior)
+    scores = pd.DataFrame(losses)
+    standard = scores.pop("standard")
+    show("Loss, standard cuts", scores[standard])
+    show("Loss, all cuts", scores)
+    show("Best size against measured valleys, in logs", pd.DataFrame(sizes))
+
+
+if __name__ == "__main__":
+    main()
