@@ -68,7 +68,8 @@ def test_the_runs_keep_to_the_budget_and_below_the_final_run(budget):
 def test_a_study_takes_up_the_table(cli, tmp_path):
     advice = cli("next example:ladder --json -o", tmp_path / "next.csv").json["runs"]
     (tmp_path / "study.toml").write_text(
-        '[ladder]\nsizes = "16x1"\ntokens = "1M"\nmore = "next.csv"\n[optimizer]\nlr = 0.01'
+        '[ladder]\nsizes = "16x1"\ntokens = "1M"\nmore = "next.csv"\n'
+        '[optimizer]\nlr = 0.01\n[shape]\ntied = true'
     )
     taken = cli("study --dry-run --json", tmp_path / "study.toml").json["runs"][1:]
     for name in ("params", "tokens"):

@@ -158,3 +158,9 @@ def test_a_study_for_gpus_is_not_trained_on_the_cpu(cli, study_file, tmp_path, m
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     file = study_file(ladder={"sizes": "16x1"}, **GPU)
     assert cli("study", file, "--out", tmp_path / "out").refused("this machine has 0 GPUs")
+
+
+def test_a_study_that_would_wear_out_its_corpus_is_not_launched(cli, study_file, tmp_path):
+    pytest.importorskip("torch")
+    file = study_file(ladder={"sizes": "16x1", "tokens": "10B"})
+    assert cli("study", file, "--out", tmp_path / "out").refused("larger data.corpus")

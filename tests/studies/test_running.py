@@ -98,7 +98,7 @@ def test_a_changed_recipe_is_never_mixed_with_the_old(copied, study_file):
 
 
 def test_one_failure_does_not_stop_the_rest(study_file, tmp_path):
-    file = study_file(ladder={"sizes": ["9600000x1", "16x1"], "tokens": 4096})
+    file = study_file(ladder={"sizes": ["960000x1", "16x1"], "tokens": 4096})
     result = isocost.study(file, out=tmp_path / "out")
     assert result.status == "incomplete"
     assert [run.status for run in result.runs] == ["failed", "finished"]
@@ -122,7 +122,7 @@ def test_after_a_kill_the_same_command_goes_on(
 
 
 def test_the_cap_stops_a_run_with_its_progress_saved(study_file, tmp_path):
-    file, out = study_file(ladder={"sizes": "16x1", "tokens": "100M"}), tmp_path / "out"
+    file, out = study_file(ladder={"sizes": "16x1", "tokens": "10M"}), tmp_path / "out"
     result = isocost.study(file, out=out, budget=12, price=3600)
     assert result.status == "capped"
     assert 9 < result.spent <= 12
@@ -156,3 +156,8 @@ def test_a_run_on_two_processes_goes_through_torchrun(study_file, tmp_path):
     assert result.status == "finished"
     journal = read_journal(next((tmp_path / "out").glob("runs/*/8.19k-*")))
     assert (journal.header.details["devices"], journal.header.details["first_step"]) == (2, 26)
+
+
+def test_a_study_of_which_nothing_finishes_is_an_error(study_file, tmp_path, cli):
+    file = study_file(ladder={"sizes": "16x1", "tokens": 4096}, shape={"experts": 4})
+    assert cli("study", file, "--out", tmp_path / "out").refused("No run finished", "experts")

@@ -19,8 +19,6 @@ from isocost.units import Quantity, parse_count, parse_optional
 if TYPE_CHECKING:
     from isocost.studies.study_file import Study
 
-_LAW, _PROFILE, _REPORT = "law.json", "profile.json", "report.html"
-
 
 def _findings(
     result: StudyResult, study: "Study", folder: Path, tables: dict[str, Path]
@@ -29,7 +27,7 @@ def _findings(
     from isocost.api.comparing import compare
     from isocost.api.fitting import fit
     from isocost.api.speeds import calibrate
-    from isocost.studies.tables import CURVES, RUNS, SPEEDS
+    from isocost.studies.tables import CURVES, LAW, PROFILE, REPORT, RUNS, SPEEDS
 
     warnings = list(result.warnings)
 
@@ -42,22 +40,25 @@ def _findings(
         warnings.extend(found.warnings if found else ())
         return found
 
-    found, comparison = {}, study.settings.comparison
+    found, comparison, machine = {}, study.settings.comparison, study.settings.machine
     if comparison is None:
-        found["fit"] = attempt("law", fit, RUNS, output=folder / _LAW)
+        found["fit"] = attempt("law", fit, RUNS, output=folder / LAW)
     elif SPEEDS in tables:
-        settings = {"target_loss": comparison.target_loss, "price": result.price}
+        settings = {"target_loss": comparison.target_loss, "price": result.price or 1}
         found["comparison"] = attempt("verdict", compare, CURVES, speeds=tables[SPEEDS], **settings)
-    gpu_file = study.settings.machine.gpu_file
+        warnings += ["With no --price, the comparison counts an hour as $1."] * (not result.price)
+    profile = folder / PROFILE
+    is_input = machine.profile and Path(machine.profile).expanduser().resolve() == profile.resolve()
     found["calibration"] = attempt(
-        "profile", calibrate, SPEEDS, output=folder / _PROFILE, gpu_file=gpu_file
+        "profile",
+        calibrate,
+        SPEEDS,
+        output=None if is_input else profile,
+        gpu_file=machine.gpu_file,
     )
-    # A law or a profile from an earlier recipe must not pass for this one's.
-    saved = {_LAW: found.get("fit"), _PROFILE: found["calibration"]}
-    for name in (name for name, made in saved.items() if not made):
-        (folder / name).unlink(missing_ok=True)
-    files = [*tables.values(), *(folder / name for name, made in saved.items() if made)]
-    return replace(result, **found, files=(*files, folder / _REPORT), warnings=tuple(warnings))
+    saved = [file for file in (folder / LAW, profile) if file.exists()]
+    files = (*tables.values(), *saved, folder / REPORT)
+    return replace(result, **found, files=files, warnings=tuple(warnings))
 
 
 @command("study")
@@ -81,6 +82,7 @@ def study(
     from isocost.studies.folder import claimed
     from isocost.studies.machine import make_machine
     from isocost.studies.study_file import read_study
+    from isocost.studies.tables import REPORT
 
     plan = read_study(file, dry_run=dry_run, **options)
     machine = make_machine(plan, dry_run=dry_run)
@@ -98,7 +100,7 @@ def study(
             checks = check_forecasts(agenda.tasks, folder, result.fit.law, machine, profile)
             result = replace(result, checks=tuple(checks))
         line = shlex.join(["isocost", "study", str(file), "--out", str(out)])
-        make_report(replace(result, command=line)).save(folder / _REPORT)
+        make_report(replace(result, command=line)).save(folder / REPORT)
     return result
 
 

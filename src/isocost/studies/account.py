@@ -73,6 +73,21 @@ def _notes(study: Study, machine: Machine, tasks: Sequence[Task]) -> Iterator[st
         yield machine.setup.evidence()
 
 
+def corpus_shortage(study: Study, tasks: Sequence[Task]) -> str | None:
+    """Why the corpus is too small, unless the file asks for repeats."""
+    if study.corpus is None or study.defaults.data.unique_tokens:
+        return None
+    passes = max(task.recipe.trained_tokens for task in tasks) / study.corpus.train_tokens
+    if passes <= _HARMLESS_PASSES:
+        return None
+    return (
+        f"The longest run would pass {passes:,.1f} times over the corpus's "
+        f"{format_count(study.corpus.train_tokens)} tokens, and past {_HARMLESS_PASSES} times "
+        "repeats teach less than new text. Name a larger data.corpus, or ask for repeats with "
+        "data.unique_tokens."
+    )
+
+
 def _warnings(
     study: Study, agenda: Agenda, folder: Path | None, failures: Mapping[str, str]
 ) -> Iterator[str]:
@@ -86,15 +101,10 @@ def _warnings(
                 f"The best rate for {tuned.shape} is the {tuned.edge} that was tried. Move the "
                 "rates under [sweep], or allow more extensions."
             )
-    longest = max(task.recipe.trained_tokens for task in agenda.tasks)
     if study.corpus is None:
         yield f"There is no corpus at {study.shared['data']['corpus']}. See `isocost prepare`."
-    elif longest > _HARMLESS_PASSES * study.corpus.train_tokens:
-        yield (
-            f"The longest run would pass {longest / study.corpus.train_tokens:,.1f} times over the "
-            f"corpus's {format_count(study.corpus.train_tokens)} tokens. Past {_HARMLESS_PASSES} "
-            "times, repeats teach less than new text would. Name a larger data.corpus."
-        )
+    if shortage := corpus_shortage(study, agenda.tasks):
+        yield shortage
     if folder and study.corpus:
         ended = {file.parent for file in folder.glob("runs/*/*/result.json")}
         if others := ended - {folder / place for place in names}:

@@ -44,5 +44,5 @@ def check_forecasts(
             loss=run.final_loss,
             forecast_loss=law.predict(point)[0],
             training_seconds=run.tokens_per_s and run.tokens / run.tokens_per_s,
-            forecast_seconds=speed and seconds_for(run.tokens, speed.tokens_per_s),
+            forecast_seconds=seconds_for(run.tokens, speed.tokens_per_s) if speed else None,
         )

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from isocost.studies.account import account
+from isocost.errors import InputError, NoAnswerError
+from isocost.studies.account import account, corpus_shortage
 from isocost.studies.agenda import Agenda, make_agenda, study_groups
 from isocost.studies.folder import State, read_state, store_state
 from isocost.studies.launch.ledger import past_ledger
@@ -35,6 +36,8 @@ def conduct_study(
         store_state(folder, state)
         return agenda
 
+    if shortage := corpus_shortage(study, replan(()).tasks):
+        raise InputError(shortage)
     slurm = study.settings.slurm
     launcher: Launcher = SlurmLauncher(machine, slurm) if slurm else LocalLauncher(machine)
     scheduler = Scheduler(folder, machine, launcher, study.settings.budget, replan)
@@ -43,5 +46,7 @@ def conduct_study(
     finally:
         agenda = replan(scheduler.failures)
         tables = write_tables(agenda.tasks, folder)
+    if scheduler.failures and not tables:
+        raise NoAnswerError(f"No run finished. {next(iter(scheduler.failures.values()))}")
     result = account(study, machine, agenda, folder, scheduler.ledger, scheduler.failures)
     return result, agenda, tables

@@ -2,25 +2,24 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import count
 
 from isocost.errors import InputError, NoAnswerError
 from isocost.shapes.flops import textbook_flops
-from isocost.shapes.shape import Shape
-from isocost.shapes.solver import solve_shape
+from isocost.shapes.shape import make_shape
 from isocost.studies.ladder import USUAL_LENGTHS, Rung
 from isocost.studies.machine import Machine
 from isocost.studies.sections import Cell
-from isocost.studies.sizes import named_shape, usual_ratio
+from isocost.studies.sizes import named_shape
 from isocost.studies.study_file import Study
 from isocost.units import format_count, format_dollars, format_scientific, parse_quantity
 
 PLANNED_SHARE = 0.8
 """Of the budget. The rest is for a slower machine than predicted, and for a longer sweep."""
 
-_SMALLEST_BLOCK_PARAMS = {True: 6e3, False: 3e6}
-"""On a CPU, and on a GPU, which a smaller model would leave idle."""
-_GROWTH = 2
+_CPU_FAMILY, _GPU_FAMILY = (16, 1), (64, 4)
+"""Width for each layer, and the fewest layers. A smaller model would leave a GPU idle."""
+_DEPTHS = (1, 2, 3, *(layers << doubling for doubling in range(5) for layers in (4, 5, 6)))
+"""Each has about twice the parameters of the last."""
 _LONGEST = 320
 _LEAST_REACH = 10
 """The final run has at least this many times the compute of any in the ladder."""
@@ -35,12 +34,12 @@ def _candidates(study: Study, machine: Machine, final: Cell) -> list[Rung]:
     while 2 * lengths[-1] <= min(_LONGEST, 2 * final.tokens / params):
         lengths.append(2 * lengths[-1])
     most_flops = textbook_flops(params, final.tokens) / _LEAST_REACH
-    shapes: list[Shape] = []
-    for step in count():
-        blocks = _SMALLEST_BLOCK_PARAMS[machine.is_cpu] * _GROWTH**step
-        if blocks > params:
-            break
-        shapes.append(solve_shape(blocks, usual_ratio(blocks), **study.features))
+    head_dim, fewest_layers = _CPU_FAMILY if machine.is_cpu else _GPU_FAMILY
+    shapes = [
+        make_shape(head_dim * layers, layers, **{"head_dim": head_dim} | study.features)
+        for layers in _DEPTHS
+        if layers >= fewest_layers
+    ]
     rungs = [Rung(shape, each * shape.total_params) for shape in shapes for each in lengths]
     return sorted((rung for rung in rungs if _flops(rung) <= most_flops), key=_flops)
 

@@ -47,9 +47,15 @@ def store_state(folder: Path, state: State) -> None:
     write_if_changed(folder / _STATE, stored_text(_KIND, _VERSION, to_json(state)))
 
 
-def write_if_changed(file: Path, text: str) -> None:
-    if not file.exists() or file.read_bytes() != text.encode():
+def write_if_changed(file: Path, text: str) -> bool:
+    """Whether it changed. With no text, there is to be no file."""
+    if (file.read_bytes() if file.exists() else b"") == text.encode():
+        return False
+    if text:
         write_atomically(file, text)
+    else:
+        file.unlink()
+    return True
 
 
 @contextmanager

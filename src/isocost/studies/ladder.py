@@ -164,7 +164,7 @@ def ladder_groups(
         varied = [variant for draft in drafts for variant in _variants(draft, ladder)]
         if sweep and sweep.warmup_steps:
             changes["schedule"] = {"warmup_steps": sweep.warmup_steps}
-        return Group(sweep and _draft(study, machine, proxy, changes), varied)
+        return Group(_draft(study, machine, proxy, changes) if sweep else None, varied)
 
     if sweep and sweep.each_size:
         return [

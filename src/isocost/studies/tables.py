@@ -19,6 +19,7 @@ from isocost.training.speeds import MeasuredSpeed, speed_table_text
 RUNS, CURVES, SPEEDS, SWEEP, CHECKS = (
     f"{name}.csv" for name in ("runs", "curves", "speeds", "sweep", "checks")
 )
+LAW, PROFILE, REPORT = "law.json", "profile.json", "report.html"
 
 Row = dict[str, Any]
 Ended = tuple[Task, TrainedRun]
@@ -117,8 +118,8 @@ def write_tables(tasks: Sequence[Task], folder: Path) -> dict[str, Path]:
         CHECKS: _text(_final_rows(ended("check"))),
     }
     for name, text in texts.items():
-        if text:
-            write_if_changed(folder / name, text)
-        else:
-            (folder / name).unlink(missing_ok=True)
+        if write_if_changed(folder / name, text) and name == RUNS:
+            # What was made of other runs must not pass for a finding about these.
+            for finding in (LAW, REPORT):
+                (folder / finding).unlink(missing_ok=True)
     return {name: folder / name for name, text in texts.items() if text}

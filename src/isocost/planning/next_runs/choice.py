@@ -1,6 +1,7 @@
 """The runs that narrow a plan most for their cost, chosen one at a time."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isocost.errors import InputError, NoAnswerError
 from isocost.estimate import Estimate
@@ -30,7 +31,9 @@ _ALREADY_RUN = 0.15
 
 def _candidates(law: Law, most_flops: float) -> Points:
     budgets = np.geomspace(most_flops / _SPAN_OF_BUDGETS, most_flops, _BUDGETS)[:, None]
-    grid = on_budget(best_sizes(law, budgets) * _OFF_THE_BEST_SIZE, budgets).arrays()
+    # Below the smallest model so far, there may be nothing left but the embedding.
+    sizes = np.maximum(best_sizes(law, budgets) * _OFF_THE_BEST_SIZE, law.fitted_range.params[0])
+    grid = on_budget(sizes, budgets).arrays()
     return Points(*(_two_digits(grid[name].ravel()) for name in ("params", "tokens")))
 
 
@@ -40,7 +43,15 @@ def _two_digits(numbers: FloatArray) -> FloatArray:
     return np.floor(numbers / unit) * unit
 
 
-def _near(runs: FloatArray, others: FloatArray) -> FloatArray:
+def _distrust(law: Law, candidates: Points) -> FloatArray:
+    """The fit weighs a run by the compute that reaches its loss at best, up to the largest's."""
+    shortfalls = np.geomspace(1, 1e6, 25)
+    budgets = law.fitted_range.flops[1] / shortfalls
+    frontier = law.loss(on_budget(best_sizes(law, budgets), budgets))
+    return np.exp(np.interp(law.loss(candidates), frontier, np.log(shortfalls)))
+
+
+def _near(runs: FloatArray, others: FloatArray) -> NDArray[np.bool_]:
     """For each of the (2, n) sizes and lengths, whether it is nearly one of the others."""
     gaps = np.abs(np.log(runs[:, :, None] / others[:, None, :])).max(axis=0)
     return (gaps < _ALREADY_RUN).any(axis=1)
@@ -97,8 +108,7 @@ def choose_runs(
     candidates = _candidates(law, most_flops)
     runs = np.array([candidates.params, candidates.tokens])
     flops, noise = textbook_flops(*runs), law.noise or 0.0
-    # The fit trusts a run less the further it lies below the largest.
-    start = belief_of(law, final_flops, candidates, noise**2 * np.maximum(1, largest / flops))
+    start = belief_of(law, final_flops, candidates, noise**2 * _distrust(law, candidates))
     picks = _picks(start, runs, made, budget / dollars_per_flop, count)
     if not picks:
         raise NoAnswerError("No run within the budget would narrow the plan. Raise --budget.")

@@ -34,7 +34,7 @@ class NextRuns(Result):
 
     def summary(self) -> Summary:
         first, last = self.runs[0], self.runs[-1]
-        others = f", and {len(self.runs) - 1} more" * (len(self.runs) > 1)
+        others = f", and {len(self.runs) - 1} more as below" * (len(self.runs) > 1)
         headline = (
             f"Train {format_count(first.params)} parameters on {format_count(first.tokens)} tokens"
             f"{others}, for {format_dollars(sum(run.cost for run in self.runs))}. The best size at "

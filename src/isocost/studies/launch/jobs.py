@@ -82,6 +82,9 @@ class Job:
     def store_meter(self, meter: Meter) -> None:
         write_atomically(self.folder / _METER, stored_text("meter", _VERSION, to_json(meter)))
 
+    def has_tasks_left(self) -> bool:
+        return not all(task.has_ended(self.study_folder) for task in self.order.tasks)
+
     def is_out_of_time(self, seconds: float) -> bool:
         return seconds >= self.order.allowance_seconds - self.order.margins.saving
 

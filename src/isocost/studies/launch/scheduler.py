@@ -79,7 +79,7 @@ class Scheduler:
         jobs = earlier_jobs(self._folder)
         while any(is_still_saving(job) for job in jobs if not job.order.slurm_name):
             time.sleep(0.1)
-        adopted = queued([job for job in jobs if job.order.slurm_name])
+        adopted = queued([job for job in jobs if job.order.slurm_name and job.has_tasks_left()])
         while adopted and not self._launcher.on_slurm:
             print(f"Waiting for {len(adopted)} earlier jobs on Slurm.", file=sys.stderr)
             time.sleep(30)

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from isocost.errors import IsocostError
+from isocost.errors import InputError, IsocostError
 from isocost.files import write_atomically
 from isocost.runs.journal import JournalEntry
 from isocost.studies.launch.jobs import Job, open_job
-from isocost.studies.tasks import BENCH_TABLE, Task
+from isocost.studies.tasks import BENCH_TABLE, Task, run_place
+from isocost.training.corpus import open_corpus
 from isocost.training.folder import RunFolder
 from isocost.training.speeds import speed_table_text
 
@@ -71,6 +72,9 @@ class Worker:
         def beat() -> None:
             while not ended.wait(order.margins.beat):
                 self._record(ahead=order.margins.beat)
+                if self._must_stop():
+                    # The trainer heeds this after any step, and its watcher only now and then.
+                    os.kill(os.getpid(), signal.SIGTERM)
 
         self._record(ahead=order.margins.beat)
         beating = threading.Thread(target=beat)
@@ -121,6 +125,10 @@ class Worker:
 
     def _train(self, task: Task, trunk: Path | None) -> None:
         from isocost.training.run import train_run
+
+        corpus = task.recipe.data.corpus
+        if run_place(task.recipe, open_corpus(corpus).id) != task.place:
+            raise InputError(f"The corpus {corpus} differs from the one that the launch read.")
 
         def watch(entry: JournalEntry) -> bool:
             self.meter.step = entry.step
