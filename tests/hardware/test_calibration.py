@@ -98,6 +98,16 @@ def test_a_profile_of_compiled_and_eager_rows_defaults_to_compiled():
     assert (software["stack"], software["compiled"]) == ("pytorch-ddp", True)
 
 
+def test_a_profile_is_not_applied_to_other_rates(tmp_path):
+    profile = isocost.calibrate(measured("a100", "zeta")).profile
+    file = tmp_path / "gpus.toml"
+    file.write_text("[zeta]\ntflops = { bf16 = 312 }\nmemory_gb = 80\nmemory_gb_per_s = 2000\n")
+    with pytest.raises(isocost.InputError, match="same --gpu-file"):
+        isocost.speed("1024x8", profile=profile, gpu_file=file)
+    described = isocost.calibrate(measured("a100", "zeta"), gpu_file=file).profile
+    assert isocost.speed("1024x8", profile=described).rows[0].mfu > 0.3
+
+
 def test_speeds_that_cannot_be_right_are_caught():
     with pytest.raises(isocost.InputError, match="more than h100-sxm can compute"):
         isocost.calibrate(measured("h100", "h100", scale=8))

@@ -21,6 +21,10 @@ def test_two_shapes_are_compared_by_part(cli):
     assert all(it in shown for it in ("times 1024x32", "elementwise", "activations", "Serving"))
 
 
+def test_the_default_batch_suits_the_micro_batch():
+    assert isocost.speed("1024x8", gpus=8, micro_batch=12).rows[0].global_batch == 192
+
+
 def test_a_whole_layout_that_is_too_large_is_marked(cli):
     outcome = cli("speed 8192x80 --micro-batch 1 --recompute none --json")
     assert outcome.json["rows"][0]["fits"] is False
@@ -32,7 +36,7 @@ def test_a_whole_layout_that_is_too_large_is_marked(cli):
     [
         ("", "--table"),
         ("1024x8 --gpus 0", "gpus is 0"),
-        ("1024x8 --global-batch 0", "global_batch is 0"),
+        ("1024x8 --global-batch 0", "--global-batch is 0"),
         ("1024x8 --gpus 99999999999", "from 1 to"),
         ("1024x8 --gpu a100 --precision fp8", "no fp8"),
         ("1024x8 --stack megatorn", "Did you mean megatron"),
@@ -71,6 +75,7 @@ def test_a_table_is_answered_in_row_order_with_blanks_filled(tmp_path, cli):
         ({"tp": 3}, "gpus is 8"),
         ({"sharding": "zero9"}, "zero9"),
         ({"gpus": -8}, "gpus"),
+        ({"dp": 8, "micro_batch": 4, "global_batch": 8}, "micro_batch"),
     ],
 )
 def test_a_wrong_row_is_named(cells, phrase):

@@ -152,5 +152,7 @@ def calibrate_table(table: SpeedTable, defaults: SetupOptions, context: int) -> 
     runs = gather_measurements(table, defaults, context, devices)
     _refuse_impossible(table, runs)
     calibrated = _calibrated(runs, defaults)
-    seen = tuple(_with_memory_seen(device, runs) for device in devices)
-    return replace(calibrated, profile=replace(calibrated.profile, devices=seen))
+    described = {setup.gpu.name: setup.gpu for setup in runs.setups}
+    described |= {device.name: _with_memory_seen(device, runs) for device in devices}
+    profile = replace(calibrated.profile, devices=tuple(described.values()))
+    return replace(calibrated, profile=profile)

@@ -83,8 +83,10 @@ def _warnings(calibrated: "Calibrated") -> list[str]:
     warnings = [
         f"{device.name} is not a listed GPU, so all its rates come from these rows, it has no MFU, "
         f"and it is taken to hold {device.memory_gb:g} GB, enough for them. If the name is "
-        "misspelt, see `isocost gpus`; to give its memory and peak, use --gpu-file."
+        "misspelt, see `isocost gpus`; to give its memory and peak, calibrate with a "
+        "--gpu-file."
         for device in calibrated.profile.devices
+        if not device.peak_known and device.family != "cpu"
     ]
     listed = np.array([setup.gpu.peak_known for setup in runs.setups])[runs.setup_index]
     far = listed & (np.abs(np.log(calibrated.cold) - runs.log_speed) > np.log(_SUSPECT_RATIO))

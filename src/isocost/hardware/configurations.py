@@ -20,7 +20,7 @@ from isocost.hardware.layout import (
     stated_gpus,
 )
 from isocost.hardware.memory import NEAR_LEANEST, conceivable_gb, memory_gb, usable_gb
-from isocost.hardware.prediction import Speed, check_sizes, speeds_of, usual_global_batch
+from isocost.hardware.prediction import Speed, check_sizes, default_batch, speeds_of
 from isocost.hardware.search import best_of_each, evaluate, every_layout
 from isocost.hardware.setup import Setup, SetupOptions, make_setup
 from isocost.hardware.software import usual_stack
@@ -32,7 +32,7 @@ from isocost.shapes.flops import DEFAULT_CONTEXT
 from isocost.shapes.named import resolve_model
 from isocost.shapes.shape import Shape
 
-_ROWS_AT_ONCE = 100
+_ROWS_AT_ONCE = 25
 _BLANK_LOG_SD, _SPLIT_LOG_SD, _RECOMPUTE_LOG_SD = 0.03, 0.06, 0.15
 
 
@@ -56,17 +56,13 @@ def _shape(row: SpeedRow) -> Shape:
 
 
 def _completed(row: SpeedRow, context: int) -> SpeedRow:
-    stack_layouts([row.layout])
+    stack_layouts([row.layout])  # Refuses a wrong value while its row is known.
     split = stated_gpus(row.layout)
     gpus, context = row.gpus or split, row.context or context
     if gpus % split or (gpus != split and all(name in row.layout for name in SPLITS)):
         raise InputError(f"dp × tp × pp × cp is {split}, but gpus is {gpus}. Correct one of them.")
     check_sizes(gpus, row.global_batch, context)
-    batch = row.global_batch or usual_global_batch(gpus, context)
-    if row.global_batch is None and "micro_batch" in row.layout:
-        stages = row.layout.get("pp", 1)
-        replicas = row.layout.get("dp", gpus // split)
-        batch = replicas * row.layout["micro_batch"] * (4 * stages if stages > 1 else 1)
+    batch = row.global_batch or default_batch(gpus, context, row.layout)
     return replace(row, shape=_shape(row), gpus=gpus, context=context, global_batch=batch)
 
 
@@ -105,11 +101,12 @@ def _configure(name: str, rows: list[SpeedRow], setup: Setup) -> tuple[Candidate
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         block = slice(first, first + _ROWS_AT_ONCE)
         valid = every_layout(take(work, block), setup, take(given, block))
+        valid = valid.kept(valid.layout.micro_batch <= valid.replica_batch())
         for missing in np.setdiff1d(np.arange(len(rows[block])), valid.entry):
             row = rows[block][missing]
             raise InputError(
                 f"In {name}, row {row.row}: no layout of {setup.software.stack.name} shares "
-                f"{row.global_batch} sequences among {row.gpus} GPUs. Give dp, tp and pp."
+                f"{row.global_batch} sequences among {row.gpus} GPUs. Check its layout."
             )
         layouts.append(_likeliest(valid, take(given, block), "stack" in rows[0].options).layout)
     chosen = join(layouts)

@@ -103,7 +103,9 @@ LAYOUT_FIELDS = tuple(item.name for item in fields(Layout))
 
 def stated_gpus(layout: Mapping[str, Any]) -> int:
     """The fewest GPUs that the given parts of a layout need."""
-    return math.prod(parse_count(layout.get(name, 1), name) for name in SPLITS)
+    return math.prod(
+        parse_count(layout[name], name) for name in SPLITS if layout.get(name) is not None
+    )
 
 
 def _code(name: str, value: Any) -> float:

@@ -12,7 +12,7 @@ from isocost.estimate import Z_90, Estimate
 from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
 from isocost.hardware.catalogue import mfu
 from isocost.hardware.columns import Numbers, take, total
-from isocost.hardware.layout import Layout, stack_layouts
+from isocost.hardware.layout import Layout, stack_layouts, stated_gpus
 from isocost.hardware.memory import HEADROOM, NEAR_LEANEST, fits, memory_bytes, memory_gb, usable_gb
 from isocost.hardware.search import evaluate, fastest_layouts
 from isocost.hardware.setup import Setup
@@ -56,6 +56,16 @@ def usual_global_batch(gpus: int, context: int) -> int:
     while sequences * context > _MOST_USUAL_TOKENS and sequences % 2 == 0:
         sequences //= 2
     return sequences
+
+
+def default_batch(gpus: int, context: int, layout: Mapping[str, Any]) -> int:
+    """The usual batch, rounded up to suit a given micro-batch."""
+    usual = usual_global_batch(gpus, context)
+    if layout.get("micro_batch") is None:
+        return usual
+    replicas = layout.get("dp") or max(1, gpus // stated_gpus(layout))
+    multiple = replicas * layout["micro_batch"] * (layout.get("pp") or 1)
+    return math.ceil(usual / multiple) * multiple
 
 
 def check_sizes(gpus: int, global_batch: int | None, context: int) -> None:
@@ -146,7 +156,7 @@ def _too_large(shape: Shape, tried: Candidates, least_gb: float) -> NoAnswerErro
     elif fitting[0] == gpus:
         fix = "Another layout would fit: leave out the layout flags."
     else:
-        fix = f"It would fit on {fitting[0]:,} GPUs."
+        fix = f"It would fit on {fitting[0]:,} GPUs, the first power of two that does."
     return NoAnswerError(
         f"{shape.name} does not fit on {gpus:,} {setup.gpu.name}: the leanest layout needs "
         f"{least_gb:,.1f} GB of each GPU's {setup.gpu.memory_gb:g}, of which {HEADROOM:.0%} "
@@ -170,9 +180,10 @@ def rank_layouts(
     """
     given = vars(layout) if isinstance(layout, Layout) else layout or {}
     check_sizes(gpus, global_batch, context)
-    global_batch = global_batch or usual_global_batch(gpus, context)
+    parts = stack_layouts([given])
+    global_batch = global_batch or default_batch(gpus, context, given)
     work = make_workload(stack_shapes([shape]), context, gpus, global_batch)
-    valid = _valid_layouts(start(work, setup, stack_layouts([given])), given)
+    valid = _valid_layouts(start(work, setup, parts), given)
     peak_gb = evaluate(memory_gb, valid)
     fitting = valid.kept(peak_gb <= usable_gb(setup.gpu)) if len(peak_gb) > 1 else valid
     if not len(fitting.entry):

@@ -31,7 +31,7 @@ class Profile:
     settings: dict[str, dict[str, str | bool | int | float]]
     """For each GPU, those that all its rows share. They become its defaults."""
     devices: tuple[Gpu, ...] = ()
-    """Those measured that the built-in catalogue lacks."""
+    """The GPUs as they were described, which is what the log factors are relative to."""
 
     def __post_init__(self) -> None:
         size = len(self.log_factors) * len(FACTORS)

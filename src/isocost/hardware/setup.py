@@ -1,6 +1,7 @@
 """The GPU, software and measurements that a prediction is made for."""
 
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Annotated, Any, Unpack
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from isocost.errors import InputError
 from isocost.files import FilePath
 from isocost.hardware import doubt
-from isocost.hardware.catalogue import Gpu, find_gpu
+from isocost.hardware.catalogue import Gpu, find_gpu, match_gpu
 from isocost.hardware.columns import Numbers
 from isocost.hardware.constants import fitted
 from isocost.hardware.layout import LayoutArrays
@@ -139,6 +140,16 @@ def _measured_settings(measured: dict[str, Any], stack: str | None) -> dict[str,
     }
 
 
+def _check_same_device(gpu: Gpu, profile: Profile) -> None:
+    rates = attrgetter("family", "tflops", "best_matmul", "memory_gb_per_s", "link_gb_per_s")
+    for measured in profile.devices:
+        if match_gpu(measured.name, [gpu]) and rates(measured) != rates(gpu):
+            raise InputError(
+                f"The profile was made with other rates for {gpu.name} than it now has. "
+                "Give `calibrate` and this command the same --gpu-file."
+            )
+
+
 def make_setup(**options: Unpack[SetupOptions]) -> Setup:
     """What is left out is as the profile measured it, or else the usual choice."""
     source, gpu = options.get("profile"), options.get("gpu")
@@ -150,8 +161,11 @@ def make_setup(**options: Unpack[SetupOptions]) -> Setup:
     if isinstance(gpu, str):
         gpu = find_gpu(gpu, options.get("gpu_file"), extra=profile.devices if profile else ())
     settings = {k: v for k, v in pick(SettingOptions, options).items() if v is not None}
-    if profile and gpu.name in profile.settings:
-        settings = _measured_settings(profile.settings[gpu.name], settings.get("stack")) | settings
+    if profile:
+        _check_same_device(gpu, profile)
+        settings = (
+            _measured_settings(profile.settings.get(gpu.name, {}), settings.get("stack")) | settings
+        )
     gpu = _on_cluster(gpu, settings.get("gpus_per_node"), settings.get("internode_gbps_per_node"))
     software = make_software(gpu, **pick(SoftwareOptions, settings))
     return Setup(gpu, software, profile, "internode_gbps_per_node" in settings)

@@ -146,9 +146,16 @@ _STACK_ALIASES = {
 }
 _PRECISION_ALIASES = {
     "bfloat16": "bf16",
+    "bf16-mixed": "bf16",
+    "amp-bf16": "bf16",
     "float16": "fp16",
+    "fp16-mixed": "fp16",
+    "amp-fp16": "fp16",
     "float32": "fp32",
     "float8": "fp8",
+    "amp-fp8": "fp8",
+    "fp8-tensorwise": "fp8",
+    "fp8-blockwise": "mxfp8",
     "fp4": "nvfp4",
 }
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from statistics import median
 
 from isocost.hardware.catalogue import Gpu
-from isocost.hardware.memory import HEADROOM
 from isocost.hardware.prediction import Speed
 from isocost.hardware.serving import Serving
 from isocost.hardware.step import PARTS
@@ -174,9 +173,3 @@ class GpuList(Result):
             "--price or --gpu-file.",
             [Table("Dense peaks", columns, rows), Facts("Prices", prices)],
         )
-
-
-MEMORY_NOTE = (
-    f"Memory is that of tensors. A searched layout leaves {HEADROOM:.0%} free for the runtime and "
-    "fragmentation."
-)
