@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,3 +48,35 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return call
+
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium, kept off the network."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        pytest.skip("put chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """`faults` holds its errors and warnings, and `fetched` the addresses that it asked for."""
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.faults, page.fetched = [], []
+    page.on("console", lambda it: it.type in ("error", "warning") and page.faults.append(it.text))
+    page.on("pageerror", lambda error: page.faults.append(str(error)))
+    page.on("request", lambda request: page.fetched.append(request.url))
+    yield page
+    page.close()

@@ -31,5 +31,7 @@ def report(result: Result, *, overlay: LawSource | Sequence[LawSource] = ()) -> 
         return make_report(result)
     from isocost.laws.load import load_law
 
-    sources = overlay if isinstance(overlay, list | tuple) else [overlay]
+    sources = (
+        [overlay] if isinstance(overlay, str) or not isinstance(overlay, Sequence) else overlay
+    )
     return make_report(result, [load_law(source) for source in sources])

@@ -11,7 +11,8 @@ import vl_convert
 from isocost.errors import InputError
 from isocost.files import write_atomically
 
-_CREDIT = "/* Vega, Vega-Lite and Vega-Embed: © University of Washington Interactive Data Lab, BSD 3-Clause licence */\n"
+_CREDIT = "/* Vega: © University of Washington Interactive Data Lab, BSD 3-Clause licence */\n"
+_EXPORTS = "window.vegaEmbed = vegaEmbed;"
 
 
 @cache
@@ -44,11 +45,11 @@ def _read(name: str) -> str:
 
 def _vega() -> str:
     """Bundling takes longer than all the rest of a report, so the bundle is kept."""
-    kept = platformdirs.user_cache_path("isocost") / f"vega-{vl_convert.__version__}.js"
+    kept = platformdirs.user_cache_path("isocost") / f"embed-{vl_convert.get_vega_version()}.js"
     with suppress(OSError):
         return kept.read_text(encoding="utf-8")
     # The bundle's own names are global unless it is wrapped.
-    bundle = f"(() => {{{vl_convert.javascript_bundle()}\n}})();"
+    bundle = f"(() => {{{vl_convert.javascript_bundle(_EXPORTS)}\n}})();"
     with suppress(InputError, OSError):
         write_atomically(kept, bundle)
     return bundle

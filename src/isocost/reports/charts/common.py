@@ -78,9 +78,11 @@ def parts_plot(axis: Axis, wholes: Mapping[str, Mapping[str, float]]) -> Plot:
     )
 
 
-def intervals_plot(axis: Axis, estimates: Mapping[str, Estimate | None]) -> Plot:
+def intervals_plot(
+    axis: Axis, estimates: Mapping[str, Estimate | None], against: float | None = None
+) -> Plot:
     """A row for each estimate. One that is None or NaN keeps its name and has no dot."""
-    layers: list[Layer] = []
+    layers: list[Layer] = [] if against is None else [upright(against)]
     for row, (name, estimate) in enumerate(estimates.items()):
         value, low, high = ends([estimate or Estimate(np.nan)])
         style = replace(series(row), dash=(), size=90)

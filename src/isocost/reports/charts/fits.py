@@ -18,7 +18,6 @@ from isocost.reports.charts.common import (
     ends,
     intervals_plot,
     level,
-    upright,
 )
 from isocost.reports.charts.curves import CAPTION, Log, curves_plot
 from isocost.reports.drawing.axes import CHANGE, NUMBER, Axis
@@ -37,7 +36,7 @@ def fit_charts(fit: Fit, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Chart 
     drawn = [fit.law, *overlay]
     yield _savings(fit)
     yield laws.power_law_chart(drawn, runs, planned=False)
-    yield backtest_chart(fit.backtest) if fit.backtest else None
+    yield _backtest(fit.backtest) if fit.backtest else None
     yield from (draw(fit) for draw in (_valleys, _curves, _exponents))
     yield _residuals(fit, runs)
     yield laws.plane_chart(drawn, runs, planned=False)
@@ -49,16 +48,16 @@ def _savings(fit: Fit) -> Chart | None:
         return None
     baseline = fit.savings[0].baseline
     multipliers = {each.group: each.multiplier for each in fit.savings}
-    plot = intervals_plot(Axis("Compute multiplier", NUMBER, log=True), multipliers)
+    plot = intervals_plot(Axis("Compute multiplier", NUMBER, log=True), multipliers, against=1)
     return Chart.of(
         "savings",
         f"Against {baseline}",
         "Right of the line, a group reaches the same loss with less compute. Ranges are 90%.",
-        replace(plot, layers=[upright(1), *plot.layers]),
+        plot,
     )
 
 
-def backtest_chart(backtest: Backtest) -> Chart:
+def _backtest(backtest: Backtest) -> Chart:
     trials = backtest.trials
     flops = textbook_flops(column(trials, "params"), column(trials, "tokens"))
     measured = column(trials, "loss")
@@ -148,12 +147,14 @@ def _exponents(fit: Fit) -> Chart | None:
     if not any(fit.exponents.values()):
         return None
     rows = {route if it else f"{route}: none": it for route, it in fit.exponents.items()}
-    plot = intervals_plot(Axis("Exponent of the best size against compute", NUMBER), rows)
+    plot = intervals_plot(
+        Axis("Exponent of the best size against compute", NUMBER), rows, against=0.5
+    )
     return Chart.of(
         "exponents",
         "Three routes to the best size",
         f"With 90% ranges. At 0.5, size and tokens grow alike. {fit.agreement.verdict}",
-        replace(plot, layers=[upright(0.5), *plot.layers]),
+        plot,
     )
 
 

@@ -104,6 +104,7 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
     sizes = np.array(ends([best_size(first, flops) for flops in budgets])[1:])
     doubt = Runs(sizes, np.asarray(on_budget(sizes, budgets).tokens), np.empty(0))
     asked = runs.flops.max()
+    left_out = [law.name for law in laws if all(law is not each for each, _, _ in paths)]
     rivals = [path for path in _paths(laws, asked, asked) if planned and path[0] is not laws[0]]
 
     def view(axis: Axis, quantity: str) -> Plot:
@@ -123,7 +124,8 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
         "best-size",
         "The best size for each budget",
         "Each line is one law's run of lowest loss for that compute, counted as 6ND, with fresh "
-        "data and nothing served. A band is a 90% range. Laws may count parameters differently.",
+        "data and nothing served. A band is a 90% range. Laws may count parameters differently."
+        + "".join(f" {name} is left out: it cannot tell a best size alone." for name in left_out),
         {
             "parameters": view(PARAMS, "params"),
             "tokens": view(TOKENS, "tokens"),
@@ -179,7 +181,8 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
         "power-laws",
         "How the loss falls with scale",
         "A power law is straight on these axes. A law's line follows its best run for each budget, "
-        f"and a band is the 90% range for a new one. The law {law.name} was fitted on {law.fitted_range.describe()}.",
+        f"and a band is the 90% range for a new one. The law {law.name} was fitted on "
+        f"{law.fitted_range.describe()}.",
         {
             "compute": view(FLOPS, "flops"),
             "parameters": view(PARAMS, "params"),
@@ -218,8 +221,8 @@ def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bo
     layers.append(Line(twenty.params, twenty.tokens, style=dotted, name="20 tokens a parameter"))
     for law, style, path in _paths(laws, least, most):
         layers.append(Line(path.params, path.tokens, style=style, name=f"best by {law.name}"))
-    axes = (replace(axis, low=it[0], high=it[1]) for axis, it in ((PARAMS, x), (TOKENS, y)))
-    return Plot(*axes, [*layers, *marks], height=300)
+    across, up = (replace(axis, low=it[0], high=it[1]) for axis, it in ((PARAMS, x), (TOKENS, y)))
+    return Plot(across, up, [*layers, *marks], height=300)
 
 
 def plane_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart:

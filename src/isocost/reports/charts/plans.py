@@ -1,5 +1,6 @@
 """Why this plan, and what else the money could buy."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -26,6 +27,7 @@ from isocost.units import format_count, format_dollars, format_hours, format_los
 
 _MOST_EXTRA_COST = 0.5
 _EXTRA_COSTS = (-np.inf, 0.02, 0.05, 0.1, 0.25, np.inf)
+_SIZE_STEP = 1.2
 _THIS_PLAN = ["this plan"]
 _COST = Axis("Cost", DOLLARS)
 
@@ -35,11 +37,13 @@ def plan_charts(plan: Plan, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Cha
     loss = plan.loss.value if plan.loss else np.nan
     run = laws.Runs(*np.array([[plan.params], [plan.tokens], [loss]]))
     drawn = [plan.law, *overlay]
+    if overlay:
+        yield laws.best_size_chart(drawn, run, planned=True)
     yield _valley(plan)
     if isinstance(plan, PricedPlan):
         yield from (draw(plan) for draw in (_deadline, _budget, _shapes, _serving))
     yield laws.plane_chart(drawn, run, planned=True)
-    if overlay or not isinstance(plan, PricedPlan):
+    if not overlay and not isinstance(plan, PricedPlan):
         yield laws.best_size_chart(drawn, run, planned=True)
     yield laws.power_law_chart(drawn, run, planned=True) or laws.ratio_chart(drawn, run)
     if isinstance(plan, PricedPlan):
@@ -49,9 +53,7 @@ def plan_charts(plan: Plan, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Cha
 def _figure(label: str, estimate: Estimate, show: Callable[[float], str]) -> Figure:
     if estimate.low is None or estimate.high is None:
         return Figure(label, show(estimate.value), "the law gives no range")
-    return Figure(
-        label, show(estimate.value), f"90%: {show(estimate.low)} to {show(estimate.high)}"
-    )
+    return Figure(label, show(estimate.value), f"{show(estimate.low)} to {show(estimate.high)}")
 
 
 def _figures(plan: Plan) -> Iterator[Figure]:
@@ -60,7 +62,7 @@ def _figures(plan: Plan) -> Iterator[Figure]:
         shape = f"{plan.shape.width} wide, {plan.shape.layers} layers"
         yield _figure("Cost", plan.cost, format_dollars)
         yield _figure("Time", plan.hours, format_hours)
-        yield Figure("GPUs", f"{plan.gpus:,}", f"{plan.gpu}, {format_dollars(plan.price)} an hour")
+        yield Figure("GPUs", f"{plan.gpus:,}", f"{plan.gpu}, {format_dollars(plan.price)}/h")
     else:
         yield Figure("FLOPs", format_scientific(plan.flops), "counted as 6ND")
     yield Figure("Parameters", format_count(plan.params, 4), shape or f"by {plan.law_name}")
@@ -80,8 +82,9 @@ def _tips(options: Sequence[Option]) -> list[str]:
 
 
 def _valley_floor(options: Sequence[Option]) -> list[Option]:
-    """By size, those that are cheaper than every smaller model or than every larger one."""
-    by_size = sorted(options, key=lambda option: option.params)
+    """The cheapest of each size, if it is cheaper than all the smaller or all the larger ones."""
+    cheapest = {round(math.log(it.params, _SIZE_STEP)): it for it in reversed(options)}
+    by_size = [cheapest[size] for size in sorted(cheapest)]
     cost = column(by_size, "cost")
     from_left, from_right = np.minimum.accumulate(cost), np.minimum.accumulate(cost[::-1])[::-1]
     return [by_size[i] for i in np.flatnonzero((cost == from_left) | (cost == from_right))]
@@ -110,7 +113,7 @@ def _valley(plan: Plan) -> Chart | None:
             Dots(*each, style=Style(size=24, opacity=0.45), name="one shape", tips=_tips(near)),
         ]
         extra = (plan.training_cost.value + plan.serving_cost.value) / least - 1
-        caption += " Dollars include each shape's real speed, so their valley can lie elsewhere."
+        caption += " Dollars follow each shape's real speed, and FLOPs do not."
     layers.append(Dots(plan.params, extra, style=CHOSEN, labels=_THIS_PLAN))
     axis = Axis("Extra cost for the same loss", CHANGE)
     return Chart.of("valley", "What another size would cost", caption, Plot(PARAMS, axis, layers))

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from isocost.reports.chart import Chart
-from isocost.reports.charts.common import PARAMS, TOKENS, column
+from isocost.reports.charts.common import PARAMS, TOKENS, column, intervals_plot
 from isocost.reports.charts.comparisons import comparison_charts
 from isocost.reports.charts.fits import fit_charts
 from isocost.reports.charts.speeds import calibration_charts
+from isocost.reports.drawing.axes import NUMBER, Axis
 from isocost.reports.drawing.layers import Dots, Plot
 from isocost.reports.drawing.styles import series
 from isocost.studies.result import StudyResult
 
+_ROLES = ("main", "sweep", "check")
+
 
 def study_charts(study: StudyResult) -> Iterator[Chart | None]:
+    yield _checks(study)
     if study.comparison:
         yield from comparison_charts(study.comparison)
     if study.fit:
@@ -23,21 +28,31 @@ def study_charts(study: StudyResult) -> Iterator[Chart | None]:
         yield from calibration_charts(study.calibration)
 
 
+def _checks(study: StudyResult) -> Chart | None:
+    losses = {it.name: it.forecast_loss.scaled(1 / it.loss) for it in study.checks}
+    times = {
+        it.name: it.forecast_seconds.scaled(1 / it.training_seconds)
+        for it in study.checks
+        if it.forecast_seconds and it.training_seconds
+    }
+    views = {}
+    for name, ratios in (("loss", losses), ("time", times)):
+        if ratios:
+            axis = Axis(f"Forecast {name} over measured", NUMBER)
+            views[name] = intervals_plot(axis, ratios, against=1)
+    caption = "Runs that the law did not see. A forecast's 90% range should cross the line."
+    return Chart("checks", "The forecasts, checked", caption, views) if views else None
+
+
 def _design(study: StudyResult) -> Chart | None:
     layers = []
-    for index, role in enumerate(("main", "sweep", "check")):
-        for waiting in (False, True):
-            runs = [
-                it for it in study.runs if it.role == role and (it.status == "finished") != waiting
-            ]
+    for role, waiting in product(_ROLES, (False, True)):
+        runs = [it for it in study.runs if (it.role, it.status != "finished") == (role, waiting)]
+        if runs:
+            style = replace(series(_ROLES.index(role)), hollow=waiting)
+            name, tips = role + ", not finished" * waiting, [it.name for it in runs]
             where = column(runs, "params"), column(runs, "tokens")
-            style, name = replace(series(index), hollow=waiting), role + ", not finished" * waiting
-            layers += [Dots(*where, style=style, name=name, tips=[it.name for it in runs])] * bool(
-                runs
-            )
+            layers.append(Dots(*where, style=style, name=name, tips=tips))
     caption = "Each dot is one run, or several that differ in rate, seed or shape."
-    return (
-        Chart.of("design", "The study's runs", caption, Plot(PARAMS, TOKENS, layers))
-        if layers
-        else None
-    )
+    plot = Plot(PARAMS, TOKENS, layers)
+    return Chart.of("design", "The study's runs", caption, plot) if layers else None

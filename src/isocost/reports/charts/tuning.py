@@ -105,7 +105,7 @@ def rate_charts(result: Rates) -> Iterator[Chart]:
         yield Chart(
             "sweeps",
             "Loss against the learning rate",
-            "A hollow dot is a sweep's best rate, from the parabola through its three lowest points.",
+            "A hollow dot is a sweep's best rate, from a parabola through its lowest points.",
             {name: _sweeps(group) for name, group in groups.items()},
         )
     if result.advice or np.isfinite(column(cells, "params") * column(cells, "tokens")).any():
@@ -135,7 +135,7 @@ def _rate_law(result: Rates) -> Chart:
     cells, advice = result.sweeps, result.advice
     runs = [*cells, *([advice] if advice else [])]
     params, tokens = column(runs, "params"), column(runs, "tokens")
-    usual = {"params": np.nanmedian(params), "tokens": np.nanmedian(tokens)}
+    usual = {"params": float(np.nanmedian(params)), "tokens": float(np.nanmedian(tokens))}
     if advice:
         usual = {"params": advice.params, "tokens": advice.tokens}
 

@@ -84,7 +84,7 @@ class Axis:
         return self.names[round(value)] if self.names else self.unit.show(value)
 
     def admits(self, values: FloatArray) -> NDArray[np.bool_]:
-        return values.clip(self.low, self.high) == values
+        return np.clip(values, self.low, self.high) == values
 
     def fitted(self, values: FloatArray) -> Scale:
         if self.names:
@@ -100,7 +100,8 @@ class Axis:
 
     def _ends(self, values: FloatArray) -> tuple[float, float]:
         given = [end for end in (self.low, self.high) if end is not None]
-        inside = np.append(values.clip(self.low, self.high), given or [1.0] * (not len(values)))
+        inside = np.r_[values[self.admits(values)], given]
+        inside = inside if len(inside) else np.ones(1)
         warped = np.log(inside) if self.log else inside
         least = _LEAST_SPAN * (1 if self.log else np.abs(warped).max() or 1)
         margin = max(_MARGIN * np.ptp(warped), (least - np.ptp(warped)) / 2)

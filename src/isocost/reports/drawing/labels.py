@@ -13,6 +13,7 @@ _LETTER_PIXELS = 6.5
 _GAP = 8
 _DOT_RADIUS = 4
 _LONGEST = 26
+_INK_TO_STAY_NEAR = 25
 _PLACES = (
     ("left", _GAP, 0),
     ("center", 0, -14),
@@ -60,6 +61,7 @@ def place(
     inked, edges = pixels(*ink), np.array([widths + overhang, 0 * widths + height])[:, None]
     offsets = np.array([place[1:] for place in _PLACES]).T[..., None]
     to_the_left = np.array([[_SHARE_TO_THE_LEFT[align], 0.5] for align, *_ in _PLACES]).T[..., None]
+    far = _INK_TO_STAY_NEAR * (np.abs(offsets[1, :, 0]) > 1.5 * FONT_PIXELS)
     placed: list[dict[str, object]] = []
     for index, label in enumerate(labels):
         text = shortened(label.text)
@@ -69,7 +71,7 @@ def place(
         free = ((start >= 0) & (stop <= edges)).all(axis=(0, 2))
         free &= _overlaps(start, stop, starts, stops) == 0
         if free.any():
-            best = int(np.where(free, _overlaps(start, stop, inked, inked), np.inf).argmin())
+            best = int(np.where(free, _overlaps(start, stop, inked, inked) + far, np.inf).argmin())
             starts, stops = (
                 np.append(starts, start[:, [best]], 1),
                 np.append(stops, stop[:, [best]], 1),

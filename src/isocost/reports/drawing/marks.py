@@ -51,7 +51,7 @@ class Placed:
         for name, values in coordinates(layer).items():
             scale = scales[name[0]]
             if isinstance(layer, Span):
-                values = values.clip(*sorted((scale.first, scale.last)))
+                values = values.clip(min(scale.first, scale.last), max(scale.first, scale.last))
             shares[name] = scale.share(values)
         return cls(layer, shares)
 
@@ -59,7 +59,7 @@ class Placed:
         return np.all([np.abs(each - 0.5) <= 0.5 + margin for each in self.shares.values()], axis=0)
 
     def labels(self) -> list[Label]:
-        layer, in_view = self.layer, np.flatnonzero(self.within(1e-9))
+        layer, in_view = self.layer, np.flatnonzero(self.within(1e-9)).tolist()
         x, y = self.shares["x"], self.shares["y"]
         if isinstance(layer, Rules | Boxes):
             x, y = self.shares["x2"], self.shares["y2"]
@@ -100,7 +100,7 @@ class Placed:
         ]
         if isinstance(self.layer, Dots) and len(rows) <= _MOST_TIPS:
             values = coordinates(self.layer)
-            for row, i in zip(rows, kept, strict=True):
+            for row, i in zip(rows, kept.tolist(), strict=True):
                 name = self.layer.tips[i] if self.layer.tips else self.layer.name
                 where = f"{plot.x.title}: {plot.x.show(values['x'][i])}\n"
                 row["tip"] = f"{name}\n{where}{plot.y.title}: {plot.y.show(values['y'][i])}".strip()

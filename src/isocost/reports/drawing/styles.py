@@ -40,8 +40,8 @@ RUNS = Style(GREY, size=32, opacity=0.75)
 
 def series(index: int) -> Style:
     """The style of one of several things that have no order."""
-    colour, shape, dash = (each[index % len(each)] for each in (_COLOURS, _SHAPES, _DASHES))
-    return Style(colour, shape, dash)
+    colour, shape = _COLOURS[index % len(_COLOURS)], _SHAPES[index % len(_SHAPES)]
+    return Style(colour, shape, _DASHES[index % len(_DASHES)])
 
 
 def shade(index: int, count: int) -> str:

@@ -1,0 +1,1 @@
+"""The local page: settings in, results shown."""

@@ -1,0 +1,136 @@
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+import isocost
+from isocost.lab import app, shelf
+from isocost.lab.server import listen
+
+
+def upload(client, path, kind="runs", name=None):
+    return client.post(
+        f"/uploads/{kind}", params={"name": name or path.name}, content=path.read_bytes()
+    )
+
+
+def test_the_command_serves_on_loopback_and_leaves_nothing_behind(runs_file, tmp_path):
+    (tmp_path / "temp").mkdir()
+    command = [sys.executable, "-m", "isocost", "lab", "--port", "0", "--no-browser"]
+    environment = os.environ | {"TMPDIR": str(tmp_path / "temp")}
+    with subprocess.Popen(command, env=environment, stdout=-1, stderr=-1, text=True) as lab:
+        try:
+            address = next(word for word in lab.stdout.readline().split() if "://" in word)
+            assert address.startswith("http://127.0.0.1:")
+            with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
+                assert upload(client, runs_file).status_code == 200
+            assert list(tmp_path.glob("temp/**/*.csv"))
+        finally:
+            lab.send_signal(signal.SIGINT)
+        assert "Traceback" not in lab.communicate()[1]
+    assert not list((tmp_path / "temp").iterdir())
+
+
+def test_a_busy_or_impossible_port_is_refused(cli):
+    with listen(0) as taken:
+        assert cli(f"lab --no-browser --port {taken.getsockname()[1]}").refused("in use", "--port")
+    assert cli("lab --no-browser --port 70000").refused("1 to 65535")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "other.example"},
+        {"Host": "localhost.other.example"},
+        {"Origin": "http://other.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ],
+)
+def test_other_hosts_and_origins_are_refused(client, headers):
+    assert client.get("/answer?flops=1e22", headers=headers).status_code == 403
+    assert client.post("/uploads/runs", headers=headers, content=b"").status_code == 403
+
+
+def test_a_tunnel_and_a_link_reach_the_page(client):
+    tunnel = {"Host": "localhost:9000", "Origin": "http://localhost:9000"}
+    assert client.get("/answer?flops=1e22", headers=tunnel).status_code == 200
+    page = client.get("/", headers={"Sec-Fetch-Site": "cross-site"})
+    assert (
+        page.status_code == 200 and "default-src 'none'" in page.headers["content-security-policy"]
+    )
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        *(f"budget=1k&{name}=FILE" for name in ("law", "overlay", "model", "runs", "shapes")),
+        *(f"budget=1k&{name}=FILE" for name in ("profile", "gpu_file", "export", "report")),
+        "view=fit&runs=FILE",
+        "view=fit&runs=example:ladder&output=FILE",
+        "view=compare&curves=FILE",
+        "view=compare&curves=example:shapes&speeds=FILE",
+    ],
+)
+def test_no_setting_is_a_path(client, runs_file, monkeypatch, query):
+    opened = []
+    monkeypatch.setattr(
+        type(runs_file), "stat", lambda path, **_: opened.append(path) or os.stat(path)
+    )
+    reply = client.get(f"/answer?{query.replace('FILE', runs_file.name)}")
+    assert reply.status_code == 400 and reply.json()["error"]
+    assert runs_file.name not in [path.name for path in opened]
+
+
+def test_an_upload_is_kept_under_a_plain_name(client, runs_file):
+    reply = upload(client, runs_file, name="../up/<b>[1]*.csv").json()
+    assert reply["label"] == "_b__1__.csv"
+    assert client.get("/answer", params={"view": "fit", "runs": reply["key"]}).status_code == 200
+
+
+def test_uploads_are_limited_in_size(client, runs_file, monkeypatch):
+    monkeypatch.setattr(app, "MOST_UPLOAD_BYTES", 1000)
+    reply = client.post("/uploads/runs", content=iter([b"x" * 600] * 2))
+    assert reply.status_code == 413 and "limit of 1k bytes" in reply.json()["error"]
+
+
+def test_uploads_are_limited_in_number(tmp_path):
+    held = shelf.Shelf(tmp_path)
+    first, *_ = (held.add("speeds", "s.csv", b"%d" % n) for n in range(shelf.MOST_UPLOADS + 1))
+    with pytest.raises(isocost.InputError):
+        held.add("runs", "bad.csv", b"nothing")
+    assert len(list(tmp_path.iterdir())) == shelf.MOST_UPLOADS
+    with pytest.raises(isocost.InputError, match="add the file again"):
+        held.find(first.key, "speeds")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "flops=5.76e23&law=hoffmann&overlay=kaplan",
+        "target_loss=2.4&gpu=a100&price=1.5&deadline=2w&gpus=64&context=4096&serve=1T&unique_tokens=50B",
+        "budget=20k&model=3072x28",
+        "flops=1e21&law=UPLOAD",
+        "view=fit&runs=UPLOAD&overlay=besiroglu",
+        "view=compare&curves=example:shapes&speeds=example:speeds&compiled=no",
+    ],
+)
+def test_the_command_shown_gives_the_same_answer(client, cli, runs_file, settings):
+    query = settings.replace("UPLOAD", upload(client, runs_file).json()["key"])
+    for command in client.get(f"/answer?{query}").json()["command"].split(" && "):
+        typed = cli(*map(type(runs_file), shlex.split(command)[1:]), "--json").json
+    assert client.get(f"/result.json?{query}").json() | {"command": ""} == typed | {"command": ""}
+    assert "isocost-lab" not in client.get(f"/report.html?{query}").text
+
+
+def test_a_saved_law_can_be_uploaded(client, runs_file, tmp_path):
+    fit = isocost.fit(runs_file, output="mine.json")
+    key = upload(client, tmp_path / "mine.json").json()["key"]
+    plan = client.get(f"/result.json?flops=1e21&law={key}").json()
+    assert plan["command"].endswith("--law mine.json")
+    assert plan["params"] == pytest.approx(isocost.plan(flops=1e21, law=fit).params)
