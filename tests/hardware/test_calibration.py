@@ -37,6 +37,15 @@ def test_small_models_predict_a_larger_one_more_narrowly():
     )
 
 
+def test_rows_on_one_gpu_leave_the_network_in_doubt():
+    def width(profile):
+        asked = {"gpus": 512, "dp": 512, "global_batch": 512, "sharding": "zero3"}
+        speed = isocost.speed("8192x32", profile=profile, **asked).rows[0].tokens_per_s
+        return np.log(speed.high / speed.low)
+
+    assert width(isocost.calibrate(measured("h100", "h100")).profile) > 0.9 * width(None)
+
+
 def test_one_row_is_enough_and_has_no_leave_one_out_error():
     rows = measured("h100", "h100", SIZES[:1], scale=0.8)
     calibration = isocost.calibrate(rows)

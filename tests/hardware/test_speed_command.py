@@ -75,7 +75,7 @@ def test_a_table_is_answered_in_row_order_with_blanks_filled(tmp_path, cli):
         ({"tp": 3}, "gpus is 8"),
         ({"sharding": "zero9"}, "zero9"),
         ({"gpus": -8}, "gpus"),
-        ({"dp": 8, "micro_batch": 4, "global_batch": 8}, "micro_batch"),
+        ({"dp": 8, "micro_batch": 4, "global_batch": 8}, "no layout"),
     ],
 )
 def test_a_wrong_row_is_named(cells, phrase):

@@ -85,7 +85,7 @@ def _refuse_impossible(table: SpeedTable, runs: Measurements) -> None:
 
 def _loadings(runs: Measurements) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The groups, their prior spreads, and which of them each run belongs to."""
-    of_setup = [doubt.group_spreads(setup.gpu, setup.software) for setup in runs.setups]
+    of_setup = [setup.group_spreads() for setup in runs.setups]
     spreads = {name: spread for groups in of_setup for name, spread in groups.items()}
     if len(spreads) > MOST_GROUPS:
         raise InputError(f"The table has over {MOST_GROUPS} GPUs and stacks. Split it.")

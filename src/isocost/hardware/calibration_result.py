@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from isocost.hardware.doubt import group_spreads
 from isocost.hardware.profile import Profile
 from isocost.hardware.rates import FACTORS
 from isocost.results import EVIDENCE, Notes, Result, Summary, Table
@@ -109,7 +108,7 @@ def calibration_result(
         CalibrationRow(row.row, row.name or "", speed, cold, float(left_out) if checked else None)
         for row, (speed, cold, left_out) in zip(runs.rows, figures, strict=True)
     ]
-    groups = [list(group_spreads(setup.gpu, setup.software)) for setup in runs.setups]
+    groups = [list(setup.group_spreads()) for setup in runs.setups]
     left_out_error = float(np.median(np.abs(calibrated.left_out / measured - 1)))
     return Calibration(
         rows=tuple(sorted(rows, key=lambda row: row.row)),

@@ -20,7 +20,7 @@ _UNMEASURED_STACK = np.array([0.02, 0, 0.12, 0.15, 0.3, 0.1, 0.1])
 _NARROW_FORMAT = np.array([0.03, 0.1, 0, 0.2, 0.3, 0, 0])
 _CPU = np.array([1, 0.15, 0.2, 0.1, 0.4, 1.5, 1.5])
 _CPU_FORMAT = np.array([0.5, 0.2, 0.3, 0, 0.2, 0, 0])
-ASSUMED_NETWORK = np.array([0, 0, 0, 0, 0, 0, 0.35])
+_ASSUMED_NETWORK = np.array([0, 0, 0, 0, 0, 0, 0.35])
 _FAMILIAR = ("ampere", "hopper", "blackwell", "blackwell-ultra")
 
 # Standard deviations of log speed about a calibrated model.
@@ -30,8 +30,11 @@ _EXPERT_SCATTER = 0.15
 _NUDGE = 0.2
 
 
-def group_spreads(gpu: Gpu, software: Software) -> dict[str, np.ndarray]:
-    """The GPU, the stack and their pairing each add log factors, with these prior spreads."""
+def group_spreads(gpu: Gpu, software: Software, network_is_stated: bool) -> dict[str, np.ndarray]:
+    """The GPU, the stack and their pairing each add log factors, with these prior spreads.
+
+    So does a network whose rate had to be assumed. The pairing comes last.
+    """
     stack = software.stack.same_as or software.stack.name
     on_cpu = gpu.family == "cpu"
     of_gpu = [
@@ -47,7 +50,8 @@ def group_spreads(gpu: Gpu, software: Software) -> dict[str, np.ndarray]:
         _CPU_FORMAT * on_cpu,
     ]
     mode = "compiled" if software.compiled else "eager"
-    groups = {
+    groups = {} if network_is_stated else {f"network of {gpu.name}": [_ASSUMED_NETWORK]}
+    groups |= {
         gpu.name: of_gpu,
         f"{stack} on {'CPUs' if on_cpu else 'GPUs'}": of_stack,
         f"{stack}, {software.precision}, {mode} on {gpu.name}": of_pair,

@@ -62,15 +62,16 @@ class Setup:
     profile: Profile | None = None
     network_is_stated: bool = False
 
+    def group_spreads(self) -> dict[str, np.ndarray]:
+        return doubt.group_spreads(self.gpu, self.software, self.network_is_stated)
+
     def _belief(self) -> tuple[np.ndarray, np.ndarray]:
         """Mean and covariance of the log factors."""
-        spreads = doubt.group_spreads(self.gpu, self.software)
+        spreads = self.group_spreads()
         mean, covariance = np.zeros(len(FACTORS)), np.zeros((len(FACTORS),) * 2)
         if self.profile:
             mean, covariance = self.profile.summed(list(spreads))
             spreads = {k: v for k, v in spreads.items() if k not in self.profile.log_factors}
-        if not (self.network_is_stated or self.is_calibrated):
-            covariance = covariance + np.diag(doubt.ASSUMED_NETWORK**2)
         return mean, covariance + sum(np.diag(spread**2) for spread in spreads.values())
 
     def rates(self) -> Rates:
@@ -99,10 +100,7 @@ class Setup:
         """What the speed rests on, as a sentence."""
         if self.profile and self.is_calibrated:
             rows = self.profile.rows
-            same = (
-                doubt.group_spreads(self.gpu, self.software).keys()
-                <= self.profile.log_factors.keys()
-            )
+            same = list(self.group_spreads())[-1] in self.profile.log_factors
             return (
                 f"Speed is calibrated on {rows} measured configuration{'s' * (rows > 1)}"
                 f"{'' if same else ', though of other software'}."
