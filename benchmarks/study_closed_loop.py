@@ -1,6 +1,9 @@
 """Fit a ladder, plan a run with ten times the compute of its largest, train it, and compare.
 
-python benchmarks/study_closed_loop.py NEW_FOLDER [--seed N] [--corpus PREPARED]
+python benchmarks/study_closed_loop.py NEW_FOLDER [--seed N] [--defaults]
+
+The ladder is the example's. With --defaults it is larger, and leaves the lengths, batches and
+warm-ups to the study.
 """
 
 import argparse
@@ -25,10 +28,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--corpus", type=Path)
+    parser.add_argument("--defaults", action="store_true")
     asked = parser.parse_args()
-    corpus = str(asked.corpus.resolve()) if asked.corpus else "stdlib"
-    settings = example_with(seed=asked.seed, data={"corpus": corpus})
+    settings = example_with(seed=asked.seed)
+    if asked.defaults:
+        del settings["batch"], settings["schedule"]
+        settings["ladder"] = {"sizes": ["32x1", "32x2", "48x2", "48x3", "64x3"]}
 
     for call in ("first", "second"):
         started = time.perf_counter()

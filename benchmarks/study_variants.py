@@ -1,5 +1,6 @@
 """Shared by the study benchmarks: the example ladder, with changes."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import isocost
 from isocost.recipes.recipe import merged
 from isocost.stored import read_settings
 from isocost.studies.result import StudyResult
+from isocost.studies.sizes import USUAL_TOKENS_PER_PARAM, usual_sequences
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ladder.toml"
 REACH = 10
@@ -29,17 +31,23 @@ def example_with(**changes: Any) -> dict[str, Any]:
 def plan_beyond(folder: Path, ladder: StudyResult, settings: dict[str, Any]) -> Any:
     """The plan for REACH times the compute of the ladder's largest run, on the same machine."""
     assert ladder.fit is not None
-    return isocost.plan(
+    plan = partial(
+        isocost.plan,
         folder / "runs.csv",
         flops=REACH * ladder.fit.law.fitted_range.flops[1],
         gpu=ladder.gpu,
         profile=folder / "profile.json",
         price=ladder.price or 1,
         gpus=1,
-        global_batch=settings["batch"]["sequences"],
         head_dim=settings["shape"]["head_dim"],
         qk_norm=True,
     )
+    if "batch" in settings:
+        return plan(global_batch=settings["batch"]["sequences"])
+    # Planned again at the batch that the study would give that size.
+    shape, context = plan().shape, settings["data"]["context"]
+    sequences = usual_sequences(shape, USUAL_TOKENS_PER_PARAM * shape.total_params, context)
+    return plan(global_batch=sequences)
 
 
 def with_check(settings: dict[str, Any], plan: Any) -> dict[str, Any]:
