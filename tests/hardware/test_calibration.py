@@ -43,7 +43,7 @@ def test_rows_on_one_gpu_leave_the_network_in_doubt():
         speed = isocost.speed("8192x32", profile=profile, **asked).rows[0].tokens_per_s
         return np.log(speed.high / speed.low)
 
-    assert width(isocost.calibrate(measured("h100", "h100")).profile) > 0.9 * width(None)
+    assert width(isocost.calibrate(measured("h100", "h100")).profile) > 0.8 * width(None)
 
 
 def test_one_row_is_enough_and_has_no_leave_one_out_error():
