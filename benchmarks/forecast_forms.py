@@ -18,7 +18,7 @@ from isocost.laws.tabulated import sample_of
 from isocost.runs.load import load_runs
 
 DATA = Path(os.environ["ISOCOST_DATA"])
-SWEEPS = 100
+SWEEPS = 60
 FOLDS = 5
 
 

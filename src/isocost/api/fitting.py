@@ -13,6 +13,7 @@ from isocost.runs.options import ReadOptions, RunSources, TableSource
 from isocost.units import Quantity, parse_count, parse_quantity
 
 MOST_RESAMPLES = 100_000
+_TOO_FEW = {"params": (1000, "MB"), "tokens": (10_000, "BT"), "unique_tokens": (10_000, "BT")}
 
 
 @command("fit")
@@ -100,4 +101,8 @@ def predict(
         raise InputError("Say which run to forecast: give --params and --tokens, or --at TABLE.")
     if (width is None) != (layers is None):
         raise InputError("A shape needs both --width and --layers. Give both, or neither.")
+    for name, (least, suffixes) in _TOO_FEW.items():
+        if given.get(name, least) < least:
+            meant = " or ".join(f"{given[name]:g}{suffix}" for suffix in suffixes)
+            raise InputError(f"{flag(name)} is {given[name]:g}, too few. Did you mean {meant}?")
     return predict_losses(chosen, Points(**given))

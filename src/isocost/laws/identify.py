@@ -1,5 +1,7 @@
 """Whether the runs alone, with no prior, can tell the best size for a budget."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from isocost.estimate import Z_90
@@ -7,6 +9,7 @@ from isocost.laws.forms import FORMS
 from isocost.laws.problem import Problem
 from isocost.laws.sample import Sample, labels, nearby_groups
 from isocost.laws.solver import Misfit, Student, information, solve
+from isocost.laws.structure import chance_of_pattern
 from isocost.units import format_count
 
 _FEWEST_RUNS = 7
@@ -17,6 +20,10 @@ _LEAST_SPREAD = 0.2
 _WIDEST_FACTOR = 4.0
 _FURTHEST_OUTSIDE = 10.0
 _LEAST_NOISE = 1e-3
+_EXACT_NOISE = 1e-5
+_RUNS_TO_TEST_THE_FORM = 20
+_PLAUSIBLE = 0.01
+_NUDGE = 1e-5
 
 
 def size_doubt(sample: Sample) -> str | None:
@@ -54,33 +61,38 @@ def _design_fault(sample: Sample) -> str | None:
 def _loose_valley(sample: Sample) -> tuple[str | None, int]:
     """Judge the plain form's valley at the largest compute. Also: the way to look, in tokens."""
     sample = sample.thinned()[0]
-    problem = Problem(FORMS["chinchilla"], sample.runs)
-    starts, noise = problem.starts(sample.loss), 0.01
-    for _ in range(2):
-        misfit = Misfit(problem, sample.log_loss, Student(noise))
-        starts = solve([misfit], starts, tolerance=1e-5).best[None]
-        misses = np.sort(np.abs(problem.log_loss(starts[0]) - sample.log_loss))
-        noise = max(_LEAST_NOISE, 1.5 * float(np.median(misses[2:])))
-    unknowns, work = starts[0], np.log(sample.flops.max() / 6)
-    # The first row is the fit itself; each other row nudges one unknown.
-    nudges = np.vstack([np.zeros(len(unknowns)), 1e-5 * np.eye(len(unknowns))])
-    a, b, alpha, beta = map(
-        problem.coefficients(unknowns + nudges).get, ("A", "B", "alpha", "beta")
-    )
-    log_size = (np.log(alpha / beta) + np.log(a) - np.log(b) + beta * work) / (alpha + beta)
-    slope = (log_size[1:] - log_size[0]) / 1e-5
-    matrix = information([Misfit(problem, sample.log_loss, Student(noise))], unknowns)
-    variance = slope @ np.linalg.solve(matrix + 1e-2 * np.eye(len(slope)), slope)
+    is_exact = len(sample) >= _RUNS_TO_TEST_THE_FORM and chance_of_pattern(sample) > _PLAUSIBLE
+    log_ratio, spread = _best_ratio(sample, _EXACT_NOISE if is_exact else _LEAST_NOISE)
     tried = np.log(sample.runs["tokens"] / sample.runs["params"])
-    best = work - 2 * log_size[0]
-    direction = int(best > tried.max()) - int(best < tried.min())
-    if abs(best - np.clip(best, tried.min(), tried.max())) > np.log(_FURTHEST_OUTSIDE):
+    outside = log_ratio - np.clip(log_ratio, tried.min(), tried.max())
+    direction = int(np.sign(outside))
+    # Only a form that the runs follow exactly can place a valley that none of them is near.
+    if abs(outside) > np.log(_FURTHEST_OUTSIDE) and not is_exact:
         side = "more" if direction > 0 else "fewer"
         return f"the best run seems to need far {side} tokens per parameter than any had", direction
-    if not Z_90 * np.sqrt(variance) <= np.log(_WIDEST_FACTOR):
+    if not Z_90 * spread <= np.log(_WIDEST_FACTOR):
         reason = f"their noise leaves it open by more than {_WIDEST_FACTOR:g} times either way"
         return reason, direction
     return None, 0
+
+
+def _best_ratio(sample: Sample, least_noise: float) -> tuple[float, float]:
+    """The log of the best tokens per parameter, and the standard error of the best log size."""
+    problem = Problem(FORMS["chinchilla"], sample.runs)
+    unknowns, misfit = problem.starts(sample.loss), Misfit(problem, sample.log_loss, Student(0.01))
+    for _ in range(2):
+        unknowns = solve([misfit], unknowns, tolerance=1e-5).best[None]
+        misses = np.sort(np.abs(problem.log_loss(unknowns[0]) - sample.log_loss))
+        noise = max(least_noise, 1.5 * float(np.median(misses[2:])))
+        misfit = replace(misfit, penalty=Student(noise))
+    # The first row is the fit itself; each other row nudges one unknown.
+    values = problem.coefficients(unknowns + _NUDGE * np.eye(6, 5, -1))
+    alpha, beta, work = values["alpha"], values["beta"], np.log(sample.flops.max() / 6)
+    balance = np.log(alpha / beta) + np.log(values["A"]) - np.log(values["B"])
+    log_size = (balance + beta * work) / (alpha + beta)
+    slope = (log_size[1:] - log_size[0]) / _NUDGE
+    matrix = information([misfit], unknowns[0]) + 1e-2 * np.eye(len(slope))
+    return work - 2 * log_size[0], float(np.sqrt(abs(slope @ np.linalg.solve(matrix, slope))))
 
 
 def _runs_to_add(sample: Sample, direction: int) -> str:

@@ -72,7 +72,7 @@ class Law:
         """
         if self.draws is None or self.error is None:
             return None
-        return self.error.loss(self.draws, self._quantities(points))
+        return self.error.applied(self.draws, self._quantities(points))
 
     def predict(self, points: Points) -> list[Estimate]:
         """The loss of each point, with the 90% range for a new run."""

@@ -38,7 +38,7 @@ class Prior:
 
 
 PRIOR = Prior(
-    decay=(-2.11, 0.25), gamma=(-0.81, 0.49), balance=(0.32, 0.25), bend=0.08, plain_bend=0.36
+    decay=(-2.11, 0.25), gamma=(-0.81, 0.49), balance=(0.32, 0.25), bend=0.08, plain_bend=0.22
 )
 
 _DEGREES = 4.0

@@ -37,6 +37,7 @@ _BESIROGLU_ROOT = (
 _BESIROGLU_ERROR = FormError(
     params=3.64e9,
     tokens=83.5e9,
+    loss=2.26,
     bend=PRIOR.plain_bend,
     tilt=PRIOR.tilt,
     drift=PRIOR.drift,

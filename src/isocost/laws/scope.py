@@ -1,16 +1,19 @@
 """What a law was fitted on, and how far a question lies outside it."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from isocost.laws.points import Points
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import textbook_flops
 from isocost.units import format_count, format_scientific
 
-Span = tuple[PositiveFloat, PositiveFloat]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Spread = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Span = tuple[Positive, Positive]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +77,9 @@ def span(values: FloatArray) -> Span:
 class UsualShape:
     """Width and layers as powers of size, for a question that gives no shape."""
 
-    params: PositiveFloat
-    width: PositiveFloat
-    layers: PositiveFloat
+    params: Positive
+    width: Positive
+    layers: Positive
     width_exponent: float
     layers_exponent: float
 

@@ -10,6 +10,8 @@ from isocost.laws.sample import Sample
 from isocost.laws.solver import Huber, Misfit, solve
 from isocost.shapes.arrays import FloatArray
 
+_NEGLIGIBLE = 1e-4
+
 
 def chance_of_pattern(sample: Sample) -> float:
     """How often pure noise would curve, or go by model, as much as the form's residuals do."""
@@ -36,7 +38,7 @@ def _chance_of_gain(residuals: FloatArray, fitted: FloatArray, extra: FloatArray
     added, left = many - few, len(residuals) - many
     if added < 1 or left < 2:
         return 1.0
-    root = np.cbrt(max(before - after, 0) / added / (after / left + 1e-12))
+    root = np.cbrt(max(before - after, 0) / added / (after / left + _NEGLIGIBLE**2))
     # Paulson's normal approximation, which spares an import of SciPy.
     a, b = 2 / (9 * added), 2 / (9 * left)
     score = ((1 - b) * root - (1 - a)) / math.sqrt(a + b * root**2)

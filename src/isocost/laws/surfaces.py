@@ -5,12 +5,12 @@ from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import NonNegativeFloat, PositiveFloat
 
 from isocost.errors import InputError
 from isocost.laws.forms import Form, Quantities
 from isocost.laws.prior import Prior
 from isocost.laws.sample import Sample
+from isocost.laws.scope import Positive, Spread
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.flops import textbook_flops
 
@@ -19,6 +19,7 @@ ERROR_SCORES = 4
 """A `FormError` takes this many kinds of `even_scores`."""
 
 _KNEE_WIDTH = 0.5
+_LOSS_KNEE_WIDTH = 0.01
 _MOST_EXTRA = 3.0
 _ENDLESS = 1e30
 
@@ -28,11 +29,13 @@ class Surfaces:
     """One form with one or many sets of coefficients."""
 
     form: Form
-    coefficients: dict[str, tuple[PositiveFloat, ...]]
+    coefficients: dict[str, tuple[Positive, ...]]
 
     def __post_init__(self) -> None:
         names = self.form.coefficients
         lengths = {len(values) for values in self.coefficients.values()}
+        if not self.form.terms:
+            raise InputError("The form has no terms.")
         if set(names) != set(self.coefficients) or len(lengths) != 1 or 0 in lengths:
             raise InputError(f"The form needs equally many values of {', '.join(names)}.")
 
@@ -71,45 +74,48 @@ class Surfaces:
 class FormError:
     """How real runs depart from a formula.
 
-    Past the largest fitted runs, each further doubling of parameters or tokens is worth a little
-    more or less than the formula says. So the error grows with distance, and loss still falls.
+    Past the best fitted runs, loss falls somewhat more or less than the formula says, and further
+    parameters gain worth as further tokens lose it, or the reverse. So the error grows with
+    distance, and every surface still falls.
     """
 
-    params: PositiveFloat
-    tokens: PositiveFloat
-    """With `params`, the run at which the evidence ends."""
-    bend: NonNegativeFloat
-    """Standard deviation of the log worth that parameters and tokens share."""
-    tilt: NonNegativeFloat
-    """The same for the part that one gains as the other loses."""
-    drift: NonNegativeFloat
+    params: Positive
+    tokens: Positive
+    loss: Positive
+    """With `params` and `tokens`, the run at which the evidence ends."""
+    bend: Spread
+    """Standard deviation of the log of the further fall in log loss."""
+    tilt: Spread
+    """Standard deviation of the log worth of further parameters, and of further tokens."""
+    drift: Spread
     """Standard deviation of the best size's exponent against compute, past the evidence."""
-    noise: NonNegativeFloat
+    noise: Spread
     """Standard deviation of one run's log loss."""
-    blindness: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
+    blindness: tuple[Positive, Positive] = (1.0, 1.0)
     """Multiplies the error in parameters, and in tokens, where the runs barely vary in them."""
 
-    def loss(self, draws: Surfaces, runs: Quantities) -> FloatArray:
-        """Each surface with its own bend, tilt and noise: (draws, *runs)."""
+    def applied(self, draws: Surfaces, runs: Quantities) -> FloatArray:
+        """The loss on each surface, with its own bend, tilt and noise: (draws, *runs)."""
         trailing = (1,) * max(each.ndim for each in runs.values())
         bend, tilt, noise = even_scores(len(draws), 3).reshape(3, -1, *trailing)
-        shared, traded = self.bend * bend, self.tilt * tilt
-        size = np.expm1(self.blindness[0] * (shared + traded))
-        data = np.expm1(self.blindness[1] * (shared - traded))
-        bent = {
-            name: runs[name] * np.exp(np.minimum(extra, _MOST_EXTRA) * _beyond(runs[name], knee))
-            for name, knee, extra in (
-                ("params", self.params, size),
-                ("tokens", self.tokens, data),
-                ("unique_tokens", self.tokens, data),
-            )
+        size = self.params, np.expm1(self.blindness[0] * self.tilt * tilt)
+        data = self.tokens, np.expm1(-self.blindness[1] * self.tilt * tilt)
+        tilted = {
+            name: runs[name] * np.exp(np.minimum(extra, _MOST_EXTRA) * _beyond(runs[name] / knee))
+            for name, (knee, extra) in {
+                "params": size,
+                "tokens": data,
+                "unique_tokens": data,
+            }.items()
             if name in runs
         }
-        return draws.loss(runs, bent) * np.exp(self.noise * noise)
+        loss = draws.loss(runs, tilted)
+        fall = _beyond(self.loss / loss, _LOSS_KNEE_WIDTH)
+        return loss * np.exp(self.noise * noise - np.expm1(self.bend * bend) * fall)
 
     def size_factors(self, flops: float, count: int) -> FloatArray:
         """How far off each draw's best size is. Valleys are so flat that loss barely shows it."""
-        beyond = _beyond(np.asarray(flops), textbook_flops(self.params, self.tokens))
+        beyond = _beyond(flops / textbook_flops(self.params, self.tokens))
         return np.exp(self.drift * beyond * even_scores(count, ERROR_SCORES)[-1])
 
 
@@ -127,12 +133,13 @@ def form_error(sample: Sample, noise: float, bend: float, prior: Prior) -> FormE
     """The evidence ends at the best of the runs: those within about a doubling of the largest."""
     slope = max(sample.log_loss.std(), 1e-9) / max(np.log(sample.flops).std(), 1.0)
     weights = np.exp((sample.log_loss.min() - sample.log_loss) / (slope * np.log(2)))
-    logs = np.log([sample.runs["params"], sample.runs["tokens"]])
-    params, tokens = np.exp(logs @ weights / weights.sum()).tolist()
-    size, data = (1 + 4 * np.exp(-np.ptp(logs, axis=1) / 0.2)).tolist()
+    logs = np.log([sample.runs["params"], sample.runs["tokens"], sample.loss])
+    params, tokens, loss = np.exp(logs @ weights / weights.sum()).tolist()
+    size, data = (1 + 4 * np.exp(-np.ptp(logs[:2], axis=1) / 0.2)).tolist()
     return FormError(
         params=params,
         tokens=tokens,
+        loss=loss,
         bend=bend,
         tilt=prior.tilt,
         drift=prior.drift,
@@ -141,9 +148,10 @@ def form_error(sample: Sample, noise: float, bend: float, prior: Prior) -> FormE
     )
 
 
-def _beyond(amount: FloatArray, knee: float) -> FloatArray:
-    """The log of `amount` over `knee` where that is positive, with the corner rounded."""
-    return _KNEE_WIDTH * np.logaddexp(0, np.log(np.minimum(amount, _ENDLESS) / knee) / _KNEE_WIDTH)
+def _beyond(ratio: ArrayLike, width: float = _KNEE_WIDTH) -> FloatArray:
+    """The log of `ratio` where that is positive and else zero, with the corner rounded."""
+    log_ratio = np.log(np.clip(ratio, 1 / _ENDLESS, _ENDLESS))
+    return np.maximum(log_ratio, 0) + width * np.log1p(np.exp(-np.abs(log_ratio) / width))
 
 
 @cache
