@@ -86,6 +86,14 @@ def test_a_prior_does_not_pass_for_evidence(sweep, tmp_path, cli, choose, reason
     assert cli("plan --flops 1e22 --law", tmp_path / "law.json").refused(reason, "Add runs such as")
 
 
+def test_runs_of_one_size_forecast_only_that_size(sweep, true_loss):
+    fit = isocost.fit(sweep(sizes=1))
+    loss = isocost.predict(fit, params="20M", tokens="10B").predictions[0].loss
+    assert loss.low < true_loss(2e7, 1e10) < loss.high
+    with pytest.raises(NoAnswerError, match="two more sizes"):
+        isocost.predict(fit, params="1B", tokens="10B")
+
+
 def test_noise_can_hide_the_best_size(sweep):
     with pytest.raises(NoAnswerError, match="cannot tell the best size"):
         require_best_size(law_from(sweep(0.05, sizes=3, ratios=(10, 20, 40))))

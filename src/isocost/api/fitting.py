@@ -2,8 +2,8 @@
 
 from typing import Unpack
 
-from isocost.api.command import command, flag
-from isocost.errors import InputError
+from isocost.api.command import command
+from isocost.errors import InputError, flag
 from isocost.files import FilePath
 from isocost.laws.fit_result import Fit
 from isocost.laws.load import LawSource, load_law, save_law

@@ -37,7 +37,8 @@ class Audit:
 
 
 def audit_runs(table: RunTable) -> Audit:
-    runs, found = table.finals(), []
+    runs = table.finals()
+    found: list[Skipped] = []
     for check in (_unmeasured, _named_checkpoints, _beaten_in_a_sweep, _off_the_trend, _diverged):
         reasons = check(runs) if len(runs) else None
         if reasons is not None and (wrong := reasons != "").any():
@@ -129,12 +130,11 @@ def _off_the_trend(runs: pd.DataFrame) -> np.ndarray | None:
 def _diverged(runs: pd.DataFrame) -> np.ndarray:
     """Runs that did much worse than one with no more parameters and no more tokens."""
     sample = sample_of(runs, "total")
-    fresh = sample.runs.get("unique_tokens", sample.runs["tokens"]) == sample.runs["tokens"]
     size, length = (nearby_groups(sample.runs[name], 0.05) for name in ("params", "tokens"))
     best = np.full((size.max() + 1, length.max() + 1), np.inf)
     np.minimum.at(best, (size, length), sample.loss)
     best = np.minimum.accumulate(np.minimum.accumulate(best, axis=0), axis=1)
-    worse = fresh & (sample.loss > _WORSE_THAN_A_LESSER_RUN * best[size, length])
+    worse = (sample.epochs == 1) & (sample.loss > _WORSE_THAN_A_LESSER_RUN * best[size, length])
     return np.where(worse, "diverged: a run no larger and no longer did far better", "")
 
 

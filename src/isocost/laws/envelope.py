@@ -77,6 +77,6 @@ def find_reigns(curves: list[Curve]) -> list[Reign]:
         # The true best size may be anywhere between the neighbours; a short reign says less.
         spacing = (log_sizes[size + 1] - log_sizes[size - 1]) / 2
         share = min(1.0, len(won) * (grid[1] - grid[0]) / (2 * spacing))
-        run = np.exp([log_sizes[size], grid[middle], best[size, middle]]).tolist()
-        reigns.append(Reign(*run, float(max(spacing, 0.5) / np.sqrt(12 * share))))
+        winner, flops, loss = np.exp([log_sizes[size], grid[middle], best[size, middle]]).tolist()
+        reigns.append(Reign(winner, flops, loss, float(max(spacing, 0.5) / np.sqrt(12 * share))))
     return reigns

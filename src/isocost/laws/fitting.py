@@ -111,7 +111,8 @@ def _one_quantity(form: Form) -> str:
 
 def _refuse_flat(sample: Sample) -> None:
     """Every form falls with scale, so it would invent a trend for losses that do not."""
-    if np.ptp(np.log(sample.flops)) < np.log(3):
+    # Repeated data may truly make loss rise.
+    if np.ptp(np.log(sample.flops)) < np.log(3) or sample.epochs.max() > 1:
         return
     inputs = np.log([sample.runs[name] for name in ("params", "tokens")]).T
     inputs -= inputs.mean(axis=0)
@@ -125,9 +126,8 @@ def _refuse_flat(sample: Sample) -> None:
 
 def _fit_warnings(law: Law, sample: Sample, audit: Audit, resamples: int | None) -> list[str]:
     if law.noise is None:
-        return ["There are too few runs to resample, so this form gives no intervals."] * (
-            resamples != 0
-        )
+        too_few = "There are too few runs to resample, so this form gives no intervals."
+        return [] if resamples == 0 else [too_few]
     fitted = law.loss(sample.points)
     misses = np.log(sample.loss / fitted)
     limit = max(_NOTABLE_MISS, 5 * law.noise)

@@ -62,7 +62,7 @@ FORECAST_FORMS = {form.name: form for form in _VARIANTS.values()}
 
 def best_forecast_form(sample: Sample, prior: Prior = PRIOR) -> Form:
     """Repeats are modelled if there are any, and shape if that predicts left-out models better."""
-    repeats = np.max(sample.runs["tokens"] / sample.runs.get("unique_tokens", np.inf)) > _REPEATED
+    repeats = bool(sample.epochs.max() > _REPEATED)
     plain, shaped = _VARIANTS[False, repeats], _VARIANTS[True, repeats]
     if not _varies_in_shape(sample):
         return plain

@@ -90,10 +90,10 @@ class Law:
 
     def tokens_for_loss(self, loss: ArrayLike, points: Points) -> FloatArray:
         """Tokens at which each point reaches `loss`, or inf. `points.tokens` is ignored."""
-        points = replace(points, tokens=1.0)
+        target = np.asarray(loss, float)
 
         def gap(log_tokens: Any) -> FloatArray:
-            return np.log(self.loss(replace(points, tokens=np.exp(log_tokens))) / loss)
+            return np.log(self.loss(replace(points, tokens=np.exp(log_tokens))) / target)
 
         low, high = np.zeros(()), np.log(MOST_TOKENS)
         above, below = gap(low), gap(high)

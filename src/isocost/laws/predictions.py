@@ -4,16 +4,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from isocost.errors import InputError
+from isocost.errors import InputError, NoAnswerError
 from isocost.estimate import Estimate
 from isocost.laws.allocation import Allocator
 from isocost.laws.law import Law
 from isocost.laws.points import Points
 from isocost.laws.repeats import effective_tokens
 from isocost.results import EVIDENCE, Notes, Result, Summary, Table
+from isocost.shapes.arrays import FloatArray
 from isocost.units import format_count, format_loss
 
 _ROWS_SHOWN = 200
+_ONE_SIZE = 1.2
+_NEARBY_SIZE = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +55,20 @@ def require_loss(law: Law | Allocator) -> Law:
     return law
 
 
+def _refuse_unseen_sizes(law: Law, params: FloatArray) -> None:
+    """On public sweeps, runs of one size miss other sizes by 15%, far outside their intervals."""
+    least, most = law.fitted_range.params
+    elsewhere = (params < least / _NEARBY_SIZE) | (params > most * _NEARBY_SIZE)
+    if most < _ONE_SIZE * least and elsewhere.any() and law.surface.form.uses("params"):
+        raise NoAnswerError(
+            f"Every run behind this law has about {format_count(most)} parameters, which says "
+            f"nothing of {format_count(params[elsewhere][0])}. Add runs of two more sizes."
+        )
+
+
 def predict_losses(law: Law, points: Points) -> Predictions:
     runs = points.flat().arrays()
+    _refuse_unseen_sizes(law, runs["params"])
     notes, warnings = law.notes(points), []
     params, tokens = runs["params"].tolist(), runs["tokens"].tolist()
     if np.any(runs.get("unique_tokens", np.inf) < runs["tokens"]) and not law.models_repeats:

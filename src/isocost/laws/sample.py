@@ -56,11 +56,15 @@ class Sample:
     def flops(self) -> FloatArray:
         return textbook_flops(self.runs["params"], self.runs["tokens"])
 
+    @property
+    def epochs(self) -> FloatArray:
+        return self.runs["tokens"] / self.runs.get("unique_tokens", self.runs["tokens"])
+
     @cached_property
     def models(self) -> Labels:
         """Runs of one size and shape share a label. They share part of their error too."""
         sizes = nearby_groups(self.runs["params"], _SAME_SIZE)
-        return labels(sizes, *(self.runs[name] for name in ("width",) if name in self.runs))
+        return labels(sizes, self.runs["width"]) if "width" in self.runs else sizes
 
     @cached_property
     def trunks(self) -> Labels:

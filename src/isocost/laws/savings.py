@@ -57,7 +57,8 @@ def compute_saving(group: str, law: Law, baseline: str, base: Law, runs_used: in
 
 def _frontiers(law: Law) -> tuple[FloatArray, FloatArray | None]:
     """The best loss at each compute, among the tokens per parameter that the group has tried."""
-    ratios = np.geomspace(*law.fitted_range.tokens_per_param or (20, 20), _RATIOS)
+    least, most = law.fitted_range.tokens_per_param or (20, 20)
+    ratios = np.geomspace(least, most, _RATIOS)
     params = np.sqrt(law.fitted_range.flops[1] * _GROWTHS[:, None] / textbook_flops(ratios, 1))
     points = Points(params, params * ratios)
     # The question is about the groups, so the luck of one further run is left out.

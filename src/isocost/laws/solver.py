@@ -21,7 +21,7 @@ _LONGEST_STEP = 2.0
 
 
 class Penalty(Protocol):
-    def __call__(self, residuals: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
+    def __call__(self, residuals: FloatArray, /) -> tuple[FloatArray, FloatArray, FloatArray]:
         """Each residual's cost, the cost's slope over the residual, and its curvature (>= 0)."""
 
 
