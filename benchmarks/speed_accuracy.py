@@ -28,7 +28,7 @@ sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 from fit_hardware import fit, speed_tables
 
 DATA = Path(os.environ["ISOCOST_DATA"])
-PEER_EFFICIENCIES = (0.4, 0.5, 0.6, 0.7, 0.8)
+PEER_EFFICIENCIES = (0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7)
 
 
 @contextmanager
@@ -113,10 +113,13 @@ def main() -> None:
     shipped = {path.stem: scores(runs) for path, runs in tables.items()}
     left_out = {}
     for source, paths in sources.items():
-        print(f"{source}, shipped: {details(source, tables[paths[0]])}")
+        found = {"shipped": details(source, tables[paths[0]])}
         with fitted_without(source):
             left_out |= {path.stem: scores(tables[path]) for path in paths}
-            print(f"{source}, left out: {details(source, tables[paths[0]])}")
+            found["left out"] = details(source, tables[paths[0]])
+        print(
+            *(f"{source}, {kind}: {text}\n" for kind, text in found.items() if text), sep="", end=""
+        )
     main_tables = {path.stem: runs for path, runs in tables.items() if path.parent.name == "speed"}
     peer = pd.DataFrame({name: peer_errors(runs) for name, runs in main_tables.items()}).T
     best = peer.mean().idxmin()
