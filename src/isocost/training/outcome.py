@@ -11,15 +11,15 @@ from isocost.units import SECONDS_PER_HOUR, format_count, format_hours, format_l
 RunStatus = Literal["finished", "diverged", "stopped"]
 
 
-_HARMLESS_PASSES = 4
+HARMLESS_PASSES = 4
 
 
 def repeat_warnings(tokens: int, unique_tokens: int) -> tuple[str, ...]:
-    if tokens <= _HARMLESS_PASSES * unique_tokens:
+    if tokens <= HARMLESS_PASSES * unique_tokens:
         return ()
     return (
         f"This run sees each of its {format_count(unique_tokens)} tokens "
-        f"{tokens / unique_tokens:,.1f} times. Past {_HARMLESS_PASSES} times, repeats teach less "
+        f"{tokens / unique_tokens:,.1f} times. Past {HARMLESS_PASSES} times, repeats teach less "
         "than new text would.",
     )
 

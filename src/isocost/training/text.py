@@ -80,13 +80,13 @@ class TextSource:
     def _read_file(self, file: Path) -> Iterator[Piece]:
         name = file.name.lower()
         before = self.bytes_read
-        with file.open("rb") as raw:
+        with file.open("rb") as raw, _as_text(raw, name) as text:
             if name.endswith(".parquet"):
                 pieces = self._split_records(_parquet_records(raw, file, self.text_field), file)
             elif name.endswith((".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz", ".json.gz")):
-                pieces = self._split_records(_json_records(_as_text(raw, name), file), file)
+                pieces = self._split_records(_json_records(text, file), file)
             else:
-                pieces = _split_text(_as_text(raw, name))
+                pieces = _split_text(text)
             for piece in pieces:
                 self.bytes_read = max(self.bytes_read, before + raw.tell())
                 yield piece
