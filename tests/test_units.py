@@ -37,7 +37,12 @@ def test_durations_need_a_unit():
 
 def test_printing():
     assert [format_count(n) for n in (999_800, 72.25e9, 5.76e23)] == ["1M", "72.2B", "5.76e23"]
-    assert [format_dollars(n) for n in (95.571, 1200, 2e5)] == ["$95.57", "$1,200", "$200k"]
+    assert [format_dollars(n) for n in (7.7e-5, 95.571, 1200, 2e5)] == [
+        "$0.000077",
+        "$95.57",
+        "$1,200",
+        "$200k",
+    ]
     assert [format_hours(n) for n in (0.01, 1.508, 504)] == ["36 s", "1.51 h", "21 days"]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import Decimal
 
 from isocost.errors import InputError
 
@@ -118,7 +119,7 @@ def format_dollars(dollars: float) -> str:
         return f"${format_count(dollars, 4)}"
     if dollars >= 1e3:
         return f"${dollars:,.0f}"
-    return f"${dollars:.2g}" if 0 < dollars < 0.1 else f"${dollars:.2f}"
+    return f"${Decimal(f'{dollars:.2g}'):f}" if 0 < dollars < 0.1 else f"${dollars:.2f}"
 
 
 def format_hours(hours: float) -> str:

@@ -68,7 +68,7 @@ def test_alternatives_reach_the_same_loss_for_no_less(plan):
 def test_a_plan_keeps_its_limits_and_spends_its_budget(log_budget, deadline, gpu):
     plan = isocost.plan(budget=10**log_budget, deadline=deadline, gpu=gpu)
     assert plan.cost.value <= 10**log_budget
-    assert plan.cost.value >= 0.9 * 10**log_budget or "of the budget" in plan.warnings[0]
+    assert plan.cost.value >= 0.9 * 10**log_budget or "of the budget" in plan.warnings[-1]
     assert plan.hours.value <= (504 if deadline else 2160)
     assert plan.memory_gb <= plan.setup.gpu.memory_gb
     assert 32 <= plan.shape.width / plan.shape.layers <= 256 and plan.shape.layers >= 4
@@ -231,3 +231,8 @@ def test_matching_another_run_is_surer_than_hitting_its_loss():
     absolute = isocost.plan(target_loss=matched.request.target_loss, gpu="h100")
     assert matched.cost.value == absolute.cost.value
     assert matched.cost.high < absolute.cost.high
+
+
+def test_named_shapes_take_the_vocabulary_of_the_runs():
+    plan = isocost.plan("example:ladder", model="96x3", tokens="9M", gpu="cpu", price=0.1)
+    assert (plan.shape.vocab, plan.shape.tied) == (256, True)

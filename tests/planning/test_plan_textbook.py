@@ -92,3 +92,10 @@ def test_confidence_aims_below_the_target():
 )
 def test_bad_requests_name_the_cause_and_the_fix(cli, flags, phrases):
     assert cli(f"plan {flags}").refused(*phrases)
+
+
+def test_a_plan_far_past_its_runs_warns_and_says_how_they_were_read():
+    assert isocost.plan("example:ladder", flops=1e13).warnings == ()
+    plan = isocost.plan("example:ladder", flops=1e20)
+    assert "times the compute of the law's largest run" in plan.warnings[0]
+    assert any(said.startswith("Columns of") for said in plan.assumptions)

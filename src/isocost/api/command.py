@@ -22,7 +22,6 @@ from typing import (
 
 from isocost.errors import flag, unknown_name
 from isocost.files import protecting_inputs
-from isocost.options import pick as pick
 from isocost.results import Result
 
 P = ParamSpec("P")

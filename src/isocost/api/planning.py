@@ -13,6 +13,7 @@ from isocost.laws.load import load_law
 from isocost.laws.published import DEFAULT_LAW
 from isocost.laws.rates.law import STEP_LAW, RateLaw
 from isocost.options import given, pick
+from isocost.planning.plan.assumptions import extrapolation_warnings
 from isocost.planning.plan.launch import export_plan
 from isocost.planning.plan.options import MarketOptions, PlanOptions, make_market
 from isocost.planning.plan.priced import priced_plan
@@ -53,7 +54,7 @@ def _from_file(path: Path) -> dict[str, Any]:
 def _read_law(
     runs: list[TableSource], options: PlanOptions
 ) -> tuple[Law | Allocator, RateLaw, tuple[str, ...]]:
-    """The law of loss, the law of learning rate and batch, and what to warn of."""
+    """The law of loss, the law of learning rate and batch, and how the runs were read."""
     if not runs:
         if needless := sorted(_NEED_RUNS & given(options).keys()):
             raise InputError(
@@ -69,10 +70,12 @@ def _read_law(
 
     table = load_runs(runs, **pick(ReadOptions, options))
     route, counting = options.get("route") or "parametric", options.get("counting") or "total"
-    if route != "parametric":
-        return route_allocator(table, route, counting=counting), rate_law_for(table), table.warnings
-    law = fit_law(table, options.get("form"), counting=counting)
-    return law, rate_law_for(table), law.warnings
+    law = (
+        fit_law(table, options.get("form"), counting=counting)
+        if route == "parametric"
+        else route_allocator(table, route, counting=counting)
+    )
+    return law, rate_law_for(table), table.notes
 
 
 def _with_target(request: Request, quality: Quality) -> Request:
@@ -138,6 +141,7 @@ def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> Plan:
     tables += settings.pop("runs", [])
     settings |= {name: value for name, value in options.items() if value is not None}
     request = make_request(**pick(GoalOptions, settings))
-    law, rate_law, warnings = _read_law(tables, settings)
+    law, rate_law, notes = _read_law(tables, settings)
     answer = _answer(law, rate_law, request, settings)
-    return replace(answer, warnings=(*warnings, *answer.warnings))
+    warnings = (*law.warnings, *extrapolation_warnings(law, answer.flops), *answer.warnings)
+    return replace(answer, warnings=warnings, assumptions=(*answer.assumptions, *notes))

@@ -1,6 +1,7 @@
 """The `isocost` command. Only the command that was asked for is imported."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -62,6 +63,8 @@ def run(arguments: Sequence[str]) -> int:
     except (IsocostError, CycloptsError) as error:
         print(f"isocost: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # Whoever read the output, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

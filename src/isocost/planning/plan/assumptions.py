@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from isocost.laws.allocation import Allocator
+from isocost.laws.law import Law
 from isocost.laws.points import Points
 from isocost.planning.plan.market import Fleet
 from isocost.planning.plan.operations import EVALUATION_SHARE, GPU_HOURS_PER_FAILURE
@@ -17,6 +19,16 @@ from isocost.planning.plan.trials import SERVING_LOG_SD
 from isocost.shapes.shape import Shape
 from isocost.units import format_count, format_dollars, format_hours
 
+_FURTHEST_TRUSTED = 1000
+
+
+def extrapolation_warnings(law: Law | Allocator, flops: float) -> Iterator[str]:
+    if law.fitted_range and (times := flops / law.fitted_range.flops[1]) > _FURTHEST_TRUSTED:
+        yield (
+            f"The plan has {format_count(times, 2)} times the compute of the law's largest run, far "
+            "past where its forecasts were checked. Add larger runs before you spend on it."
+        )
+
 
 def law_assumptions(quality: Quality, request: Request, run: Points) -> Iterator[str]:
     yield from quality.law.notes(run)
@@ -26,6 +38,7 @@ def law_assumptions(quality: Quality, request: Request, run: Points) -> Iterator
             "Laws fitted to shorter runs overrate further tokens (Sardana et al. 2024), so this "
             "loss is more likely too low than too high."
         )
+    yield "The run is tuned as well as the law's runs were, with as good an optimizer."
     if not quality.law.draws:
         yield "The law's source gives no uncertainty, so no interval here includes the law's."
     if request.unique_tokens is None:

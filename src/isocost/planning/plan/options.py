@@ -11,7 +11,7 @@ from isocost.hardware.setup import ClusterOptions, make_setup
 from isocost.hardware.software import usual_stack
 from isocost.laws.load import LawSource
 from isocost.laws.points import Counting
-from isocost.options import pick
+from isocost.options import given, pick
 from isocost.planning.plan.lattice import shape_lattice
 from isocost.planning.plan.market import Fleet, Market
 from isocost.planning.plan.operations import SPOT_NODE_HOURS
@@ -19,7 +19,7 @@ from isocost.planning.plan.quality import Quality
 from isocost.planning.plan.request import GoalOptions
 from isocost.runs.options import ReadOptions
 from isocost.shapes.flops import DEFAULT_CONTEXT
-from isocost.shapes.named import Model, ShapeOptions, resolve_model, shape_features
+from isocost.shapes.named import WIDTH_BY_LAYERS, Model, ShapeOptions, resolve_model, shape_features
 from isocost.shapes.shape import Shape
 from isocost.units import Quantity, parse_count, parse_optional
 
@@ -55,8 +55,8 @@ class PlanOptions(GoalOptions, MarketOptions, ReadOptions, total=False):
     export: Annotated[FilePath | None, "A folder for the model's config and launch files."]
 
 
-def _listed(given: Any, *, split: bool = True) -> list[Any]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+def _listed(option: Any, *, split: bool = True) -> list[Any]:
+    items = [] if option is None else list(option) if isinstance(option, list | tuple) else [option]
     parts = [it.split(",") if split and isinstance(it, str) else [it] for it in items]
     return [part for each in parts for part in each]
 
@@ -83,20 +83,24 @@ def _fleets(options: MarketOptions, named: Sequence[Shape]) -> list[Fleet]:
     ]
 
 
-def _named_shapes(options: MarketOptions) -> list[Shape]:
+def _named_shapes(options: MarketOptions, sizes: ShapeOptions) -> list[Shape]:
+    """A config fixes its own sizes, so it gets only those that the user typed, to refuse them."""
     models = _listed(options.get("model"), split=False) + _listed(options.get("shapes"))
-    shapes = [resolve_model(model, **pick(ShapeOptions, options)) for model in models]
+    typed = pick(ShapeOptions, options)
+    shapes = [
+        resolve_model(model, **(sizes if WIDTH_BY_LAYERS.fullmatch(str(model)) else typed))
+        for model in models
+    ]
     return list(dict.fromkeys(shapes))
 
 
 def make_market(quality: Quality, options: MarketOptions) -> Market:
     family, serving, context = quality.family, pick(ServingOptions, options), options.get("context")
-    named = _named_shapes(options)
-    usual = {"vocab": family.vocab, "tied": bool(family.tied)}
+    sizes: Any = {"vocab": family.vocab, "tied": family.tied} | given(pick(ShapeOptions, options))
+    named = _named_shapes(options, sizes)
     limits = ("latency_ms", "serving_memory_gb", "serving_gpus")
     return Market(
-        shapes=named
-        or shape_lattice(family, usual | shape_features(**pick(ShapeOptions, options))),
+        shapes=named or shape_lattice(family, shape_features(**sizes)),
         named=bool(named),
         fleets=_fleets(options, named),
         quality=quality,

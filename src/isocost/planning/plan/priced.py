@@ -181,7 +181,7 @@ def priced_plan(
         flops=textbook_flops(shape.active_params, tokens),
         epochs=request.epochs(tokens),
         sizes_within_2_percent=None
-        if market.named
+        if search.market.named
         else _near_the_best(alternatives, shape.total_params),
         request=request,
         shape=shape,

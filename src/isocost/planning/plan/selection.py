@@ -79,7 +79,10 @@ def select(market: Market, request: Request, rule: Allocator | None) -> tuple[Se
         if request.most_params is not None:
             allowed = [each for each in market.shapes if each.total_params <= request.most_params]
             market = replace(market, shapes=allowed or market.shapes)
-        return _for_flops(market, request, book.params, book.flops, market.quality.law.counting)
+        _, plan = _for_flops(market, request, book.params, book.flops, market.quality.law.counting)
+        search = Search(market)
+        search.explore(replace(plan.request, tokens=None, target_loss=float(plan.loss[0])))
+        return search, plan
     search = Search(market)
 
     def solve(aimed: Request) -> tuple[LossRisk, Trials]:
