@@ -25,8 +25,8 @@ _FURTHEST_TRUSTED = 1000
 def extrapolation_warnings(law: Law | Allocator, flops: float) -> Iterator[str]:
     if law.fitted_range and (times := flops / law.fitted_range.flops[1]) > _FURTHEST_TRUSTED:
         yield (
-            f"The plan has {format_count(times, 2)} times the compute of the law's largest run, far "
-            "past where its forecasts were checked. Add larger runs before you spend on it."
+            f"The plan has {format_count(times, 2)} times the compute of the law's largest run, "
+            "far past where its forecasts were checked. Add larger runs before you spend on it."
         )
 
 
