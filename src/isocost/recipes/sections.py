@@ -51,7 +51,7 @@ class Batch(Settings):
 
 
 class Optimizer(Settings):
-    name: OptimizerName = "adamw"
+    name: OptimizerName = "muon"
     """Muon takes the block matrices, and leaves embeddings and gains to AdamW."""
     lr: Positive = 3e-3
     """The peak rate. Muon's updates are scaled to AdamW's size, so that one rate serves both."""

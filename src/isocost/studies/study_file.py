@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 
 _RECIPE_NAMES = {*Recipe.model_fields, "preset"} - {"name", "shape_name"}
 _SIZED_BY_THE_STUDY = {"width", "layers", "ffn"}
+_WITH_NO_PRESET = {"shape": {"qk_norm": True}}
 _STAND_IN = {"tokens": 10**18, "shape": {"width": 5040 * 128, "layers": 1}}
 """Lets the shared settings be checked before any run has a size."""
 
@@ -110,7 +111,7 @@ def read_study(path: FilePath, *, dry_run: bool, **options: Unpack[StudyOptions]
     tables, file = plain_names(read_settings(path)), Path(path).expanduser()
     if (version := tables.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, and this isocost reads version "
+            f"{path} has format version {version!r}, and this isocost reads version "
             f"{FORMAT_VERSION}. Upgrade isocost."
         )
     known = [*StudySettings.model_fields, *sorted(_RECIPE_NAMES)]
@@ -120,7 +121,7 @@ def read_study(path: FilePath, *, dry_run: bool, **options: Unpack[StudyOptions]
     own = _recipe_tables(tables, file)
     stand_in = merged(own, _STAND_IN) | {"tokens": own.get("tokens", _STAND_IN["tokens"])}
     defaults = make_recipe(stand_in, path)
-    shared = merged(PRESETS.get(own.pop("preset", ""), {}), own)
+    shared = merged(PRESETS.get(own.pop("preset", ""), _WITH_NO_PRESET), own)
     _check_length(settings, own, shared, file)
 
     corpus_name = corpus_beside(file, defaults.data.corpus)
