@@ -2,8 +2,8 @@
 
 python benchmarks/study_closed_loop.py NEW_FOLDER [--seed N] [--defaults]
 
-The ladder is the example's. With --defaults it is larger, and leaves the lengths, batches and
-warm-ups to the study.
+The ladder is the example's. With --defaults it is larger, and leaves the lengths, batches,
+warm-ups and tuning size to the study.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def main() -> None:
     asked = parser.parse_args()
     settings = example_with(seed=asked.seed)
     if asked.defaults:
-        del settings["batch"], settings["schedule"]
+        del settings["batch"], settings["schedule"], settings["sweep"]["size"]
         settings["ladder"] = {"sizes": ["32x1", "32x2", "48x2", "48x3", "64x3"]}
 
     for call in ("first", "second"):

@@ -35,7 +35,7 @@ def train(folder: Path, name: str) -> tuple[pd.DataFrame, float]:
     lengths = [*SHORTER * (name != BASELINE), TOKENS]
     settings = example_with(
         ladder={"sizes": [SIZE], "tokens": lengths, "seeds": SEEDS},
-        sweep=SWEEP,
+        sweep=SWEEP | {"size": SIZE},
         schedule={"warmup_steps": 29},  # The baseline's 2%.
         **RECIPES[name],
     )

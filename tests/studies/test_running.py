@@ -2,13 +2,15 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
 
 import isocost
 from isocost.runs.journal import read_journal
-from isocost.studies.launch.jobs import earlier_jobs
+from isocost.studies.launch.jobs import Margins, create_job, earlier_jobs
 
 pytest.importorskip("torch")
 
@@ -161,3 +163,18 @@ def test_a_run_on_two_processes_goes_through_torchrun(study_file, tmp_path):
 def test_a_study_of_which_nothing_finishes_is_an_error(study_file, tmp_path, cli):
     file = study_file(ladder={"sizes": "16x1", "tokens": 4096}, shape={"experts": 4})
     assert cli("study", file, "--out", tmp_path / "out").refused("No run finished", "experts")
+
+
+def test_a_job_that_hangs_is_killed_at_its_allowance(ladder, tmp_path):
+    task = earlier_jobs(ladder[2])[0].order.tasks[0]
+    margins = Margins(launch=0, saving=0, beat=0.1)
+    job = create_job(
+        tmp_path, [task], price=3600, allowance_seconds=1, margins=margins, on_slurm=False
+    )
+    code = (
+        "import time; from isocost.studies.launch import worker;"
+        "worker.Worker._do = lambda *_: time.sleep(600); worker.main()"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, job.folder], input=b"", check=False)
+    assert ended.returncode == -signal.SIGALRM
+    assert 0 < job.meter().seconds <= 1

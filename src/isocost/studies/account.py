@@ -9,9 +9,8 @@ from isocost.studies.machine import Machine, summed
 from isocost.studies.result import Part, RunState, StudyResult, StudyRun, StudyState
 from isocost.studies.study_file import Study
 from isocost.studies.tasks import Task, own_tokens
+from isocost.training.outcome import HARMLESS_PASSES
 from isocost.units import format_count, format_dollars
-
-_HARMLESS_PASSES = 4
 
 
 def _runs(
@@ -69,8 +68,6 @@ def _notes(study: Study, machine: Machine, tasks: Sequence[Task]) -> Iterator[st
         yield f"A sweep whose best rate is at an edge adds up to {study.sweep.extensions} runs."
     if machine.price:
         yield f"A device-hour costs {format_dollars(machine.price)}, start-up included."
-    if machine.setup:
-        yield machine.setup.evidence()
 
 
 def corpus_shortage(study: Study, tasks: Sequence[Task]) -> str | None:
@@ -78,11 +75,11 @@ def corpus_shortage(study: Study, tasks: Sequence[Task]) -> str | None:
     if study.corpus is None or study.defaults.data.unique_tokens:
         return None
     passes = max(task.recipe.trained_tokens for task in tasks) / study.corpus.train_tokens
-    if passes <= _HARMLESS_PASSES:
+    if passes <= HARMLESS_PASSES:
         return None
     return (
         f"The longest run would pass {passes:,.1f} times over the corpus's "
-        f"{format_count(study.corpus.train_tokens)} tokens, and past {_HARMLESS_PASSES} times "
+        f"{format_count(study.corpus.train_tokens)} tokens, and past {HARMLESS_PASSES} times "
         "repeats teach less than new text. Name a larger data.corpus, or ask for repeats with "
         "data.unique_tokens."
     )
@@ -139,6 +136,10 @@ def account(
     warnings = [*_warnings(study, agenda, folder, failures)]
     if dry_run and budget and remaining.cost and ledger.dollars + remaining.cost.value > budget:
         warnings.append(f"The budget of {format_dollars(budget)} should stop the study early.")
+    notes = [*_notes(study, machine, agenda.tasks)]
+    if dry_run:
+        unknown = f"No hours are predicted, since `isocost gpus` does not list {machine.gpu_name}."
+        notes.append(machine.setup.evidence() if machine.setup else unknown)
     if status == "incomplete" and not failures:
         warnings.append("Every run of a sweep diverged. Give lower rates under [sweep].")
     return StudyResult(
@@ -155,6 +156,6 @@ def account(
         spent_gpu_hours=ledger.gpu_hours,
         spent=ledger.dollars if machine.price else None,
         rates=tuple(agenda.rates),
-        notes=tuple(_notes(study, machine, agenda.tasks)),
+        notes=tuple(notes),
         warnings=(*warnings, *(machine.setup.warnings() if machine.setup else ())),
     )

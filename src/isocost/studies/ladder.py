@@ -34,7 +34,8 @@ USUAL_LENGTHS = (5, 10, 20, 40)
 
 _FEWEST_WARMUP_STEPS, _LONGEST_WARMUP_SHARE = 10, 0.25
 _SAME_SIZE = 0.1
-_SIZES_TO_SPARE_THE_SMALLEST = 4
+_SWEEP_RUN_SHARE = 0.04
+"""Of the trunks' compute. Three such runs are about a tenth of the ladder's."""
 
 
 @dataclass(frozen=True)
@@ -134,17 +135,30 @@ def _middle_length(shape: Shape, rungs: Sequence[Rung]) -> int:
     return median_low(lengths or [USUAL_TOKENS_PER_PARAM * shape.total_params])
 
 
+def _largest_to_tune_on(rungs: Sequence[Rung]) -> Shape:
+    """The nearer the tuned size is to the largest, the less is asked of μP."""
+    longest = {rung.shape: rung.tokens for rung in sorted(rungs, key=lambda rung: rung.tokens)}
+    trunks = sum(textbook_flops(shape.total_params, tokens) for shape, tokens in longest.items())
+    smallest, *others = sorted(longest, key=lambda shape: (shape.total_params, shape.width))
+    affordable = [
+        shape
+        for shape in others
+        if textbook_flops(shape.total_params, _middle_length(shape, rungs))
+        <= _SWEEP_RUN_SHARE * trunks
+    ]
+    return [smallest, *affordable][-1]
+
+
 def _tuning_rung(study: Study, rungs: Sequence[Rung], state: State) -> Rung:
-    """A small size at a middling length. Once chosen, it stays while the ladder has that size."""
+    """A size at its middle length. Once chosen, it stays while the ladder has that size."""
     sweep = study.sweep
-    shapes = sorted({rung.shape for rung in rungs}, key=lambda it: (it.total_params, it.width))
     earlier = state.tuned_on and named_shape(state.tuned_on.size, study.features)
     if sweep and sweep.size:
         shape = shape_of(sweep.size, study.features)
-    elif earlier and earlier in shapes:
+    elif earlier and any(rung.shape == earlier for rung in rungs):
         shape = earlier
     else:
-        shape = shapes[len(shapes) >= _SIZES_TO_SPARE_THE_SMALLEST]
+        shape = _largest_to_tune_on(rungs)
     if state.tuned_on is None or shape != earlier:
         state.tuned_on = Cell(size=size_label(shape), tokens=_middle_length(shape, rungs))
     return Rung(shape, (sweep and sweep.tokens) or state.tuned_on.tokens, role="sweep")

@@ -56,7 +56,8 @@ class Scheduler:
         self._tasks: Sequence[Task] = ()
         self._ended: set[str] = set()
         self._adopted: set[Path] = set()
-        self._idle_stops: Counter[tuple[str, int]] = Counter()
+        self._stops: Counter[tuple[str, int]] = Counter()
+        """By the task's place and the step that it had saved."""
 
     def run(self) -> None:
         """After an error or Ctrl-C, the jobs have saved and ended before it is passed on."""
@@ -142,8 +143,8 @@ class Scheduler:
         hours = sum(each.value for each in machine.hours(tasks).values())
         if self._launcher.at_once == 1 or not hours:
             return max(least, free / (self._launcher.at_once - len(self.ledger.live)))
-        # A job that was stopped with nothing to show gets twice as long the next time.
-        patience = 2 ** sum(n for (at, _), n in self._idle_stops.items() if at == tasks[0].place)
+        # Each time that a task runs out of its allowance, it gets twice as long.
+        patience = 2 ** sum(n for (at, _), n in self._stops.items() if at == tasks[0].place)
         return min(free, patience * (least + _ALLOWED_OVER_PREDICTED * hours * SECONDS_PER_HOUR))
 
     def _wait_for_a_job(self, show: Callable[[float, str], None]) -> None:
@@ -171,8 +172,8 @@ class Scheduler:
             return
         saved = task.folder(self._folder).checkpoints()
         where = (task.place, saved[-1].step if saved else 0)
-        self._idle_stops[where] += 1
-        if self._idle_stops[where] >= _MOST_IDLE_STOPS:
+        self._stops[where] += 1
+        if self._stops[where] >= _MOST_IDLE_STOPS:
             self._fail(task, f"It was stopped {_MOST_IDLE_STOPS} times with no progress.")
 
     def _fail(self, task: Task, reason: str) -> None:
@@ -186,7 +187,7 @@ class Scheduler:
                 run = task.outcome(self._folder)
                 loss = run and run.final_loss
                 result = f"loss {format_loss(loss)}" if loss else "diverged" if run else "timed"
-                print(f"{self._so_far()} {task.name!s}: {result}", file=sys.stderr)
+                print(f"{self._so_far()} {task.name}: {result}", file=sys.stderr)
 
     def _so_far(self) -> str:
         ended = sum(task.tuned and task.place in self._ended for task in self._tasks)
