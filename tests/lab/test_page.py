@@ -107,3 +107,14 @@ def test_an_upload_past_the_limit_is_explained(lab, tmp_path):
         huge.truncate(60_000_000)
     lab.locator("[data-kind=runs]").set_input_files(huge.name)
     assert "limit of 50M bytes" in lab.get_by_role("alert").inner_text()
+
+
+def test_a_file_dropped_anywhere_becomes_the_law(lab, runs_file):
+    drop = """text => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([text], "dropped.csv"));
+        document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+    }"""
+    lab.evaluate(drop, runs_file.read_text())
+    lab.get_by_text("isocost fit dropped.csv -o law.json && isocost plan").wait_for()
+    assert lab.get_by_role("checkbox", name="dropped.csv").count() == 1

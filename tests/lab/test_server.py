@@ -3,6 +3,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -78,10 +79,8 @@ def test_a_tunnel_and_a_link_reach_the_page(client):
     ],
 )
 def test_no_setting_is_a_path(client, runs_file, monkeypatch, query):
-    opened = []
-    monkeypatch.setattr(
-        type(runs_file), "stat", lambda path, **_: opened.append(path) or os.stat(path)
-    )
+    opened, stat = [], Path.stat
+    monkeypatch.setattr(Path, "stat", lambda path, **how: opened.append(path) or stat(path, **how))
     reply = client.get(f"/answer?{query.replace('FILE', runs_file.name)}")
     assert reply.status_code == 400 and reply.json()["error"]
     assert runs_file.name not in [path.name for path in opened]
@@ -123,7 +122,7 @@ def test_uploads_are_limited_in_number(tmp_path):
 def test_the_command_shown_gives_the_same_answer(client, cli, runs_file, settings):
     query = settings.replace("UPLOAD", upload(client, runs_file).json()["key"])
     for command in client.get(f"/answer?{query}").json()["command"].split(" && "):
-        typed = cli(*map(type(runs_file), shlex.split(command)[1:]), "--json").json
+        typed = cli(*map(Path, shlex.split(command)[1:]), "--json").json
     assert client.get(f"/result.json?{query}").json() | {"command": ""} == typed | {"command": ""}
     assert "isocost-lab" not in client.get(f"/report.html?{query}").text
 
@@ -134,3 +133,10 @@ def test_a_saved_law_can_be_uploaded(client, runs_file, tmp_path):
     plan = client.get(f"/result.json?flops=1e21&law={key}").json()
     assert plan["command"].endswith("--law mine.json")
     assert plan["params"] == pytest.approx(isocost.plan(flops=1e21, law=fit).params)
+
+
+def test_a_plan_on_uploaded_runs_keeps_the_warnings_of_their_fit(client, runs_file):
+    runs_file.write_text(runs_file.read_text() + "diverged,2e8,3e9,nan\n")
+    key = upload(client, runs_file).json()["key"]
+    shown = client.get(f"/result.json?flops=1e21&law={key}").json()["warnings"]
+    assert shown and set(shown) == set(isocost.plan(runs_file.name, flops=1e21).warnings)

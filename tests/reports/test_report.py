@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ import pytest
 import isocost
 from isocost.reports import assets
 from isocost.reports.drawing.layers import Hatch
+from isocost.studies.checks import Check
 
 
 def layer(report, chart, name, view=0):
@@ -105,8 +108,10 @@ def test_the_serving_lines_cross_where_the_plan_says(results):
 def test_other_laws_are_overlaid(results):
     report = isocost.report(results["textbook"], overlay=["hoffmann", "kaplan", results["fit"]])
     printed = isocost.plan(flops=5.76e23, law="hoffmann").params
-    assert layer(report, "best-size", "32.2B").y == pytest.approx(printed, rel=0.001)
+    assert layer(report, "best-size", "hoffmann: 32.2B").y == pytest.approx(printed, rel=0.001)
     assert layer(report, "plane", "best by kaplan")
+    two_fits = isocost.report(results["fit"], overlay=isocost.fit("example:ladder"))
+    assert layer(two_fits, "power-laws", f"{results['fit'].law.name} 2").y.min() > 0
     with pytest.raises(isocost.InputError, match="plan or a fit"):
         isocost.report(results["compare"], overlay="kaplan")
 
@@ -137,3 +142,19 @@ def test_pages_are_made_where_nothing_can_be_cached(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "file" / name)
     assert "window.vegaEmbed" in assets.page_script.__wrapped__()
+
+
+def test_a_study_shows_its_design_its_checks_and_its_findings(results):
+    planned = isocost.study(Path(__file__).parents[2] / "examples/ladder.toml", dry_run=True)
+    assert list(isocost.report(planned).charts) == ["design"]
+    check = Check(
+        name="larger",
+        compute_ratio=10,
+        loss=2.0,
+        forecast_loss=isocost.Estimate(2.1, 1.9, 2.3),
+        training_seconds=None,
+        forecast_seconds=None,
+    )
+    report = isocost.report(replace(planned, checks=(check,), fit=results["fit"]))
+    assert layer(report, "checks", "1.05").x == pytest.approx(1.05)
+    assert {"design", "backtest"} <= report.charts.keys() and report.to_html()

@@ -75,8 +75,10 @@ def _plan(query: QueryParams, shelf: Shelf) -> Answer:
     if item.kind == "law":
         return Answer(api.plan(**values, law=item.source), overlay)
     plan = api.plan(**values, law=item.law)
-    command = f"{item.fit.command} -o {_SAVED_LAW} && {plan.command}"
-    return Answer(replace(plan, command=command.replace(shlex.quote("<Law>"), _SAVED_LAW)), overlay)
+    planning = plan.command.replace(shlex.quote("<Law>"), _SAVED_LAW)
+    command = f"{item.fit.command} -o {_SAVED_LAW} && {planning}"
+    warnings = tuple(dict.fromkeys([*item.fit.warnings, *plan.warnings]))
+    return Answer(replace(plan, command=command, warnings=warnings), overlay)
 
 
 def _fit(query: QueryParams, shelf: Shelf) -> Answer:

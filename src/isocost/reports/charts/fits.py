@@ -22,7 +22,7 @@ from isocost.reports.charts.common import (
 from isocost.reports.charts.curves import CAPTION, Log, curves_plot
 from isocost.reports.drawing.axes import CHANGE, NUMBER, Axis
 from isocost.reports.drawing.layers import Band, Dots, Layer, Line, Plot, Rules
-from isocost.reports.drawing.styles import CHOSEN, DASHED, GUIDE, INK, Style, shade
+from isocost.reports.drawing.styles import CHOSEN, DASHED, DOTTED, GUIDE, INK, Style, shade
 from isocost.shapes.flops import textbook_flops
 from isocost.units import format_scientific
 
@@ -33,7 +33,7 @@ _MINIMUM = replace(CHOSEN, size=80)
 def fit_charts(fit: Fit, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Chart | None]:
     sample = fit.runs.sample
     runs = laws.Runs(sample.runs["params"], sample.runs["tokens"], sample.loss)
-    drawn = [fit.law, *overlay]
+    drawn = laws.named_apart(fit.law, *overlay)
     yield _savings(fit)
     yield laws.power_law_chart(drawn, runs, planned=False)
     yield _backtest(fit.backtest) if fit.backtest else None
@@ -112,13 +112,17 @@ def _valleys(fit: Fit) -> Chart | None:
             sizes = np.geomspace(valley.run_params.min(), valley.run_params.max(), 40)
             parabola = np.exp(np.polyval(valley.parabola, np.log(sizes)))
             layers.append(Line(sizes, parabola, style=style, framed=False))
+        else:
+            order = np.argsort(valley.run_params)
+            runs = valley.run_params[order], valley.run_losses[order]
+            layers.append(Line(*runs, style=replace(style, dash=DOTTED)))
     if found := [valley for valley in valleys if valley.params]:
         minima = column(found, "params"), column(found, "loss")
         layers += [Line(*minima, style=GUIDE), Dots(*minima, style=_MINIMUM, name="minimum")]
     return Chart.of(
         "valleys",
         "IsoFLOP valleys",
-        "Runs of equal FLOPs, with a parabola through each budget. A valley has no minimum where "
+        "Runs of equal FLOPs, with a parabola through each budget. A valley is dotted where "
         "its bottom does not lie among the sizes that were run.",
         Plot(PARAMS, replace(LOSS, log=True), layers),
     )

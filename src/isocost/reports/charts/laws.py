@@ -57,7 +57,16 @@ class Runs:
         return textbook_flops(self.params, self.tokens)
 
 
-def can_be_drawn(law: AnyLaw) -> bool:
+def named_apart(*laws: AnyLaw) -> list[AnyLaw]:
+    """Fitted laws go by their form's name, so those that repeat one get their place as well."""
+    names = [law.name for law in laws]
+    return [
+        replace(law, name=f"{law.name} {index + 1}") if law.name in names[:index] else law
+        for index, law in enumerate(laws)
+    ]
+
+
+def _can_be_drawn(law: AnyLaw) -> bool:
     """A law of shape has no curve in size alone, unless it knows its runs' usual shape."""
     if isinstance(law, Allocator) or not law.models_shape:
         return True
@@ -78,7 +87,7 @@ def _paths(
     """The best runs of each law over a range of compute. The plan's own colour is skipped."""
     flops = np.geomspace(least, most, _SAMPLES if least < most else 1)
     for index, law in enumerate(laws):
-        if can_be_drawn(law) and (isinstance(law, Allocator) or law.size_doubt is None):
+        if _can_be_drawn(law) and (isinstance(law, Allocator) or law.size_doubt is None):
             yield law, series(index + (index > 0)), _best_runs(law, flops)
 
 
@@ -112,9 +121,9 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
         low, high = value(doubt)
         layers: list[Layer] = [Band(budgets, low, budgets, high, style=first_style)]
         layers += [Line(it.flops, value(it), style=s, name=law.name) for law, s, it in paths]
-        layers += [
-            Dots(asked, value(it), style=s, labels=[axis.show(*value(it))]) for _, s, it in rivals
-        ]
+        for law, style, run in rivals:
+            label = f"{law.name}: {axis.show(*value(run))}"
+            layers.append(Dots(asked, value(run), style=style, labels=[label]))
         marks = _marked(runs.flops, value(runs), planned=planned)
         if planned:
             marks = replace(marks, labels=[f"this plan: {axis.show(*value(runs))}"])
@@ -147,21 +156,19 @@ def ratio_chart(laws: Sequence[AnyLaw], runs: Runs) -> Chart:
 
 def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart | None:
     law = laws[0]
-    if isinstance(law, Allocator) or not can_be_drawn(law):
+    if isinstance(law, Allocator) or not _can_be_drawn(law):
         return None
-    of_loss = [each for each in laws if isinstance(each, Law)]
     paths = list(_paths(laws, *_compute_range(law, runs)))
-    floors = {each.name: each.floor for each in of_loss}
-    floor = f"the floor of {law.floor:.3f}" if len(floors) == 1 else "each law's floor"
+    floor = f"the floor of {law.floor:.3f}" if len(laws) == 1 else "each law's floor"
     best = next((path for each, _, path in paths if each is law), None)
     doubt = ends(law.predict(Points(best.params, best.tokens)))[1:] if best else ()
 
     def view(axis: Axis, quantity: str) -> Plot:
         along = attrgetter(quantity)
         layers: list[Layer] = [
-            Line(along(it), it.loss - floors[each.name], style=style, name=each.name)
+            Line(along(it), it.loss - each.floor, style=style, name=each.name)
             for each, style, it in paths
-            if each.name in floors
+            if isinstance(each, Law)
         ]
         if best:
             low, high = np.array(doubt) - law.floor
@@ -193,14 +200,15 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
 
 def _contours(law: AnyLaw, sizes: FloatArray, flops: FloatArray) -> Iterator[Line]:
     """Round losses, about as far apart as the lines of equal compute."""
-    if isinstance(law, Allocator) or not can_be_drawn(law):
+    if isinstance(law, Allocator) or not _can_be_drawn(law):
         return
     losses = np.unique(_best_runs(law, flops).loss.round(2))
     tokens = law.tokens_for_loss(losses[:, None], Points(sizes, 1.0))
     tokens = tokens.clip(max=MOST_TOKENS)
     style = Style(SKY, width=1.25)
     for loss, row in zip(losses, tokens, strict=True):
-        yield Line(sizes, row, style=style, name="equal loss", label=f"{loss:g}", framed=False)
+        # Backwards, so that the label is at the top, where the curves are far apart.
+        yield Line(sizes[::-1], row[::-1], style=style, name="equal loss", label=f"{loss:g}")
 
 
 def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bool) -> Plot:

@@ -36,7 +36,7 @@ def plan_charts(plan: Plan, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Cha
     yield from _figures(plan)
     loss = plan.loss.value if plan.loss else np.nan
     run = laws.Runs(*np.array([[plan.params], [plan.tokens], [loss]]))
-    drawn = [plan.law, *overlay]
+    drawn = laws.named_apart(plan.law, *overlay)
     if overlay:
         yield laws.best_size_chart(drawn, run, planned=True)
     yield _valley(plan)
@@ -112,23 +112,24 @@ def _valley(plan: Plan) -> Chart | None:
             Line(*floor, name="in dollars"),
             Dots(*each, style=Style(size=24, opacity=0.45), name="one shape", tips=_tips(near)),
         ]
-        extra = (plan.training_cost.value + plan.serving_cost.value) / least - 1
+        extra = plan.cost.value / least - 1
         caption += " Dollars follow each shape's real speed, and FLOPs do not."
     layers.append(Dots(plan.params, extra, style=CHOSEN, labels=_THIS_PLAN))
     axis = Axis("Extra cost for the same loss", CHANGE)
     return Chart.of("valley", "What another size would cost", caption, Plot(PARAMS, axis, layers))
 
 
-def _chosen(plan: PricedPlan, x: float) -> list[Layer]:
+def _chosen(plan: PricedPlan, x: float, label: str) -> list[Layer]:
     """The plan at its cost, with the cost's interval."""
-    training, serving = ends([plan.training_cost]), ends([plan.serving_cost])
-    cost, low, high = (
-        a + np.where(np.isnan(b), serving[0], b) for a, b in zip(training, serving, strict=True)
-    )
+    cost, low, high = ends([plan.cost])
     return [
         Rules(x, low, x, high, style=replace(CHOSEN, width=1.5), name="90% range"),
-        Dots(x, cost, style=CHOSEN, labels=_THIS_PLAN),
+        Dots(x, cost, style=CHOSEN, labels=[label]),
     ]
+
+
+def _gpus(count: int) -> str:
+    return f"{count:,} GPU{'s' * (count > 1)}"
 
 
 def _deadline(plan: PricedPlan) -> Chart | None:
@@ -136,15 +137,16 @@ def _deadline(plan: PricedPlan) -> Chart | None:
     if len(options) < 2:
         return None
     hours, cost = column(options, "hours"), column(options, "cost")
-    gpus = [f"{it.gpus:,} GPU{'s' * (it.gpus > 1)}" for it in options]
-    labels = [name * (index % 3 == 0) for index, name in enumerate(gpus[:-1])] + [""]
+    # Labels beside the plan's own would be taken for it.
+    labelled = (np.arange(len(hours)) % 3 == 0) & (hours < plan.hours.value / 3)
+    labels = [_gpus(it.gpus) * bool(shown) for it, shown in zip(options, labelled, strict=True)]
     deadline, budget = plan.request.deadline_hours, plan.request.budget
     layers = [
         *([upright(deadline, "deadline")] if deadline else []),
         *([replace(level(budget), name="budget")] if budget else []),
         Line(hours, cost),
         Dots(hours, cost, labels=labels, tips=_tips(options)),
-        *_chosen(plan, plan.hours.value),
+        *_chosen(plan, plan.hours.value, f"this plan: {_gpus(plan.gpus)}"),
     ]
     return Chart.of(
         "deadline",
@@ -164,7 +166,7 @@ def _budget(plan: PricedPlan) -> Chart | None:
     layers = [
         Line(loss, cost),
         Dots(loss, cost, labels=sizes, tips=_tips(options)),
-        *_chosen(plan, plan.loss.value),
+        *_chosen(plan, plan.loss.value, f"this plan: {format_count(plan.params)}"),
     ]
     return Chart.of(
         "budget",

@@ -98,7 +98,9 @@ def table_speed_charts(result: TableSpeeds) -> Iterator[Chart]:
             Dots(measured, error, tips=[row.name for row in rows]),
         ]
         caption = "Above the line, the prediction is too fast. Nine ranges in ten should cross it."
-        yield Chart.of("errors", "How far off", caption, Plot(_MEASURED, _ERROR, layers))
+        yield Chart.of(
+            "errors", "How far off the speeds are", caption, Plot(_MEASURED, _ERROR, layers)
+        )
     if len(result.rows) <= _MOST_MODELS:
         yield from breakdown_charts(
             {f"{i}. {row.name}": row for i, row in enumerate(result.rows, 1)}
@@ -114,7 +116,7 @@ def calibration_charts(result: Calibration) -> Iterator[Chart]:
         Dots(measured, after, name="after, left out", tips=names),
     ]
     caption = "After calibration, each configuration is predicted from the others alone."
-    yield Chart.of("errors", "How far off", caption, Plot(_MEASURED, _ERROR, layers))
+    yield Chart.of("errors", "How far off the speeds are", caption, Plot(_MEASURED, _ERROR, layers))
 
 
 def bench_charts(result: Benchmark) -> Iterator[Chart]:

@@ -32,10 +32,15 @@ class Unit:
     """Ticks are round multiples of this."""
 
 
+def _round_dollars(dollars: float) -> str:
+    cents = np.format_float_positional(dollars, precision=4, fractional=False, trim="-")
+    return f"${format_count(dollars, 4) if dollars >= 1 else cents}"
+
+
 COUNT = Unit(format_count, lambda number: format_count(number, 4))
 NUMBER = Unit(lambda number: f"{number:.4g}")
 SCIENTIFIC = Unit(format_scientific)
-DOLLARS = Unit(format_dollars, lambda dollars: f"${format_count(dollars, 4)}")
+DOLLARS = Unit(format_dollars, _round_dollars)
 PERCENT = Unit(lambda share: f"{100 * share:.3g}%")
 CHANGE = Unit(lambda share: f"{100 * share:+.3g}%" if share else "0%")
 
@@ -117,7 +122,7 @@ def _linear_ticks(low: float, high: float) -> FloatArray:
 
 
 def _log_ticks(low: float, high: float) -> FloatArray:
-    if high < 4 * low:
+    if high < 3 * low:
         return _linear_ticks(low, high)
     powers = np.arange(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1.0)
     choices = [

@@ -28,7 +28,7 @@ _MOST_DOTS = 1500
 _MOST_TIPS = 400
 _FAR_OUTSIDE = 20
 _HATCH_PIXELS = 8
-_INK_POINTS = 80
+_INK_POINTS, _FINE_POINTS = 80, 4000
 
 
 def coordinates(layer: Layer) -> dict[str, FloatArray]:
@@ -59,32 +59,33 @@ class Placed:
         return np.all([np.abs(each - 0.5) <= 0.5 + margin for each in self.shares.values()], axis=0)
 
     def labels(self) -> list[Label]:
-        layer, in_view = self.layer, np.flatnonzero(self.within(1e-9)).tolist()
-        x, y = self.shares["x"], self.shares["y"]
-        if isinstance(layer, Rules | Boxes):
-            x, y = self.shares["x2"], self.shares["y2"]
+        layer = self.layer
         if isinstance(layer, Line | Rules) and layer.label:
+            points = self.ink(_FINE_POINTS)
+            last = points[:, (np.abs(points - 0.5) <= 0.5 + 1e-9).all(axis=0)][:, -1:]
             colour = LEGIBLE.get(layer.style.colour, layer.style.colour)
-            return [Label(layer.label, x[i], y[i], colour) for i in in_view[-1:]]
+            return [Label(layer.label, x, y, colour) for x, y in last.T.tolist()]
+        if not isinstance(layer, Dots | Boxes) or not layer.labels:
+            return []
+        x, y = self.shares["x"], self.shares["y"]
         if isinstance(layer, Boxes):
-            y = (self.shares["y"] + y) / 2
-        if isinstance(layer, Dots | Boxes) and layer.labels:
-            return [Label(layer.labels[i], x[i], y[i], INK) for i in in_view if layer.labels[i]]
-        return []
+            x, y = self.shares["x2"], (y + self.shares["y2"]) / 2
+        in_view = np.flatnonzero(self.within(1e-9)).tolist()
+        return [Label(layer.labels[i], x[i], y[i], INK) for i in in_view if layer.labels[i]]
 
-    def ink(self) -> FloatArray:
+    def ink(self, samples: int = _INK_POINTS) -> FloatArray:
         """Points along the marks, (across, up), which labels keep off where they can."""
         points = np.array([self.shares["x"], self.shares["y"]])
         if isinstance(self.layer, Rules | Boxes):
             ends = np.array([self.shares["x2"], self.shares["y2"]])
-            points = np.linspace(points, ends, _INK_POINTS // 2, axis=-1).reshape(2, -1)
+            points = np.linspace(points, ends, samples // 2, axis=-1).reshape(2, -1)
         elif isinstance(self.layer, Line) and points.size:
             count = points.shape[1]
-            along = np.linspace(0, count - 1, _INK_POINTS)
+            along = np.linspace(0, count - 1, samples)
             points = np.array([np.interp(along, range(count), each) for each in points])
         elif not isinstance(self.layer, Dots):
             return np.empty((2, 0))
-        return points[:, :: 1 + points.shape[1] // (5 * _INK_POINTS)]
+        return points[:, :: 1 + points.shape[1] // (5 * samples)]
 
     def rows(self, plot: Plot) -> list[Json]:
         """Where a line breaks, the row is empty."""
