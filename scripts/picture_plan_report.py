@@ -14,7 +14,7 @@ QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--disable-lcd-text"),
 ]
-WIDTH = 1120
+WIDTH = 1200
 
 
 def main() -> None:
