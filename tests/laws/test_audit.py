@@ -73,3 +73,11 @@ def test_awkward_files_that_are_named_or_refused(cli, data):
         table = data / f"awkward/{name}.csv"
         assert cli("fit", table).status == 0
         assert cli("plan --flops 1e22", table).refused("cannot tell the best size", "Add runs")
+
+
+def test_two_corpora_do_not_pass_for_seeds(sweep):
+    def warnings(other):
+        return audit(pd.concat([sweep(0.004), other]).drop(columns="run")).warnings
+
+    assert warnings(sweep(0.004, seed=1)) == ()
+    assert "more than seeds do" in warnings(sweep(0.004, seed=1, floor=2.0))[0]

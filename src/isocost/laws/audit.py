@@ -20,6 +20,7 @@ _SAME_TOKENS = 0.02
 _WORSE_THAN_A_LESSER_RUN = 1.3
 _FAR_FROM_THE_REST = 1.5
 _RUNS_TO_JUDGE_BY = 12
+_MOST_SEED_NOISE = 0.02
 _CHECKPOINT_NAME = r"(?i)^(.+?)[-_/@:. ]+(?:step|ckpt|checkpoint|iter)[-_= ]?\d+k?$"
 _MODEL_COLUMNS = ("params", "shape", "width", "layers", "ffn", "context")
 _ROWS_NAMED = 8
@@ -58,12 +59,18 @@ def audit_runs(table: RunTable) -> Audit:
         )
     runs = runs.take(np.lexsort([runs[name] for name in ("loss", "tokens", "params")]))
     runs = runs.reset_index(drop=True)
+    seed_noise = _seed_noise(runs)
+    if seed_noise is not None and seed_noise > _MOST_SEED_NOISE:
+        warnings.append(
+            f"Runs of one size and length differ by {seed_noise:.1%}, which is more than seeds do. "
+            "If they differ in corpus or recipe, fit them apart, or name that column with --by."
+        )
     return Audit(
         runs=runs,
         set_aside=tuple(sorted([*table.skipped, *found], key=lambda each: each.row)),
         warnings=(*warnings, *_checkpoint_warnings(runs)),
         notes=table.notes,
-        seed_noise=_seed_noise(runs),
+        seed_noise=seed_noise,
     )
 
 
