@@ -1,23 +1,26 @@
 """`plan`."""
 
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, get_type_hints
 
 from isocost.api.command import command, text_type
 from isocost.errors import InputError, NoAnswerError, flag, unknown_name
+from isocost.hardware.serving import ServingOptions
 from isocost.hardware.setup import ClusterOptions
 from isocost.laws.allocation import Allocator
 from isocost.laws.law import Law, require_best_size
 from isocost.laws.load import load_law
+from isocost.laws.points import Points
 from isocost.laws.published import DEFAULT_LAW
 from isocost.laws.rates.law import STEP_LAW, RateLaw
 from isocost.options import given, pick
-from isocost.planning.plan.assumptions import extrapolation_warnings
+from isocost.planning.plan.cautions import run_warnings
 from isocost.planning.plan.launch import export_plan
-from isocost.planning.plan.options import MarketOptions, PlanOptions, make_market
+from isocost.planning.plan.options import SERVING_LIMITS, MarketOptions, PlanOptions, make_market
 from isocost.planning.plan.priced import priced_plan
-from isocost.planning.plan.quality import Quality
+from isocost.planning.plan.quality import Quality, with_usual_shape
 from isocost.planning.plan.request import GoalOptions, Request, make_request
 from isocost.planning.plan.result import Plan
 from isocost.planning.plan.textbook import flops_for_rule, rule_plan, textbook_plan
@@ -63,13 +66,15 @@ def _read_law(
         return load_law(options.get("law") or DEFAULT_LAW), STEP_LAW, ()
     if options.get("law") is not None:
         raise InputError("Runs and --law each give a law. Give one of them.")
+    route, counting = options.get("route") or "parametric", options.get("counting") or "total"
+    if route != "parametric" and options.get("form") is not None:
+        raise InputError(f"--route {route} fits no --form. Drop one of them.")
     from isocost.laws.fitting import fit_law
     from isocost.laws.rates.grid import rate_law_for
     from isocost.laws.routes import route_allocator
     from isocost.runs.load import load_runs
 
     table = load_runs(runs, **pick(ReadOptions, options))
-    route, counting = options.get("route") or "parametric", options.get("counting") or "total"
     law = (
         fit_law(table, options.get("form"), counting=counting)
         if route == "parametric"
@@ -78,10 +83,9 @@ def _read_law(
     return law, rate_law_for(table), table.notes
 
 
-def _with_target(request: Request, quality: Quality) -> Request:
-    law = quality.law
+def _with_target(request: Request, law: Law) -> Request:
     if request.reference is not None:
-        return replace(request, target_loss=float(law.loss(quality.plain_run(*request.reference))))
+        return replace(request, target_loss=float(law.loss(Points(*request.reference))))
     if request.target_loss is not None and request.target_loss <= law.floor:
         raise NoAnswerError(
             f"--target-loss {request.target_loss:g} is below the floor of the law {law.name}, "
@@ -91,13 +95,26 @@ def _with_target(request: Request, quality: Quality) -> Request:
     return request
 
 
+def _refuse_idle_flags(request: Request, asked: Set[str], *, on_gpus: bool) -> None:
+    """A flag that would change nothing is a mistake in the request."""
+    if request.tokens is not None and not asked & {"model", "shapes"}:
+        raise InputError("--tokens prices a model that you have chosen. Name it with --model.")
+    traffic = sorted(asked & ServingOptions.__annotations__.keys())
+    if traffic and not asked & {"serve", *SERVING_LIMITS}:
+        raise InputError(f"{flag(traffic[0])} describes serving. Give --serve too, or drop it.")
+    if request.confidence > 0.5 and request.flops is not None and not on_gpus:
+        raise InputError(
+            "--confidence holds a reserve for a budget, a deadline or a target, and --flops alone "
+            "has none. Drop it, or give --deadline."
+        )
+
+
 def _answer(
     law: Law | Allocator, rate_law: RateLaw, request: Request, options: PlanOptions
 ) -> Plan:
     asked = given(options).keys()
     on_gpus = bool(asked & {*_NEED_A_GPU, *MarketOptions.__annotations__})
-    if request.tokens is not None and "model" not in asked:
-        raise InputError("--tokens prices a model that you have chosen. Name it with --model.")
+    _refuse_idle_flags(request, asked, on_gpus=on_gpus)
     rule = law if isinstance(law, Allocator) else None
     if rule is not None:
         if refused := sorted(asked & {"as_good_as", "model", "shapes"}):
@@ -112,9 +129,9 @@ def _answer(
     assert isinstance(law, Law)
     if "model" not in asked:
         require_best_size(law)
-    quality = Quality(law, rate_law, request.unique_tokens)
+    quality = Quality(with_usual_shape(law), rate_law, request.unique_tokens)
     if rule is None:
-        request = _with_target(request, quality)
+        request = _with_target(request, quality.law)
     if not on_gpus:
         return textbook_plan(quality, request)
     priced = priced_plan(
@@ -143,5 +160,5 @@ def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> Plan:
     request = make_request(**pick(GoalOptions, settings))
     law, rate_law, notes = _read_law(tables, settings)
     answer = _answer(law, rate_law, request, settings)
-    warnings = (*law.warnings, *extrapolation_warnings(law, answer.flops), *answer.warnings)
+    warnings = (*law.warnings, *run_warnings(answer), *answer.warnings)
     return replace(answer, warnings=warnings, assumptions=(*answer.assumptions, *notes))

@@ -63,7 +63,8 @@ def _common_divisors(*numbers: Numbers, most: Numbers = np.inf) -> np.ndarray:
     table = np.full((len(lists), max(map(len, lists), default=1)), np.nan)
     for row, divisors in zip(table, lists, strict=True):
         row[: len(divisors)] = divisors
-    return _only(table[which], table[which] <= most)
+    options = table[which]
+    return options if most.size == 1 else _only(options, options <= most)
 
 
 def _only(options: np.ndarray, allowed: Numbers) -> np.ndarray:

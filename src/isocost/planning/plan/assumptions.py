@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from isocost.laws.allocation import Allocator
-from isocost.laws.law import Law
 from isocost.laws.points import Points
 from isocost.planning.plan.market import Fleet
 from isocost.planning.plan.operations import EVALUATION_SHARE, GPU_HOURS_PER_FAILURE
-from isocost.planning.plan.quality import USUAL_RATIO, Quality
+from isocost.planning.plan.quality import Quality
 from isocost.planning.plan.request import Request
 from isocost.planning.plan.search import tolerance
 from isocost.planning.plan.shape_effect import (
@@ -17,17 +15,9 @@ from isocost.planning.plan.shape_effect import (
 )
 from isocost.planning.plan.trials import SERVING_LOG_SD
 from isocost.shapes.shape import Shape
-from isocost.units import format_count, format_dollars, format_hours
+from isocost.units import format_count, format_dollars, format_hours, format_loss
 
-_FURTHEST_TRUSTED = 1000
-
-
-def extrapolation_warnings(law: Law | Allocator, flops: float) -> Iterator[str]:
-    if law.fitted_range and (times := flops / law.fitted_range.flops[1]) > _FURTHEST_TRUSTED:
-        yield (
-            f"The plan has {format_count(times, 2)} times the compute of the law's largest run, "
-            "far past where its forecasts were checked. Add larger runs before you spend on it."
-        )
+_NOTICED_GAP = 0.002
 
 
 def law_assumptions(quality: Quality, request: Request, run: Points) -> Iterator[str]:
@@ -52,8 +42,9 @@ def law_assumptions(quality: Quality, request: Request, run: Points) -> Iterator
 
 def textbook_assumptions(quality: Quality, request: Request, run: Points) -> tuple[str, ...]:
     said = list(law_assumptions(quality, request, run))
-    if quality.shapeless(1.0).width is not None:
-        said.append(f"Models are {USUAL_RATIO} times as wide as they are deep.")
+    if quality.law.models_shape and (usual := quality.family.usual_shape):
+        sizes = usual.at(run.arrays()["params"])
+        said.append(f"The shape is taken to be {sizes['width']:.0f} × {sizes['layers']:.0f}.")
     served = ", and 2N for each served token" if request.served_tokens else ""
     return (*said, f"Compute is 6ND{served}. Give --gpu for a shape, days and dollars.")
 
@@ -71,6 +62,20 @@ def shape_assumption(quality: Quality, shape: Shape, log_params_lost: float) -> 
         f"for {abs(log_params_lost):.1%} {'fewer' if log_params_lost > 0 else 'more'} parameters "
         f"than one of ratio {quality.usual_ratio:.0f}."
     )
+
+
+def basis_assumptions(quality: Quality, run: Points, basis: Points) -> Iterator[str]:
+    """Why the law, asked about `run` alone, gives another loss than the plan's."""
+    alone, planned = float(quality.law.loss(run)), float(quality.law.loss(basis))
+    if abs(alone / planned - 1) > _NOTICED_GAP:
+        size, plain = run.arrays(), basis.arrays()
+        yield (
+            f"For {format_count(float(size['params']))} parameters and these tokens alone, the law "
+            f"gives {format_loss(alone)}. The plan's {format_loss(planned)} also allows for shape, "
+            "embedding, batch and any repeats: it asks the law about "
+            f"{format_count(float(plain['params']))} parameters on "
+            f"{format_count(float(plain['tokens']))} tokens (loss_basis in --json)."
+        )
 
 
 def _price_assumption(fleet: Fleet) -> str:

@@ -16,6 +16,7 @@ from isocost.shapes.shape import Shape, make_shape
 
 MOST_GPUS = 131_072
 
+_FINER_FROM_NODES = 256
 _WIDTHS = (32, 32_768)
 _FEWEST_LAYERS, _MOST_LAYERS = 4, 256
 _GROUPED_FROM_WIDTH = 2048
@@ -50,22 +51,32 @@ def shape_lattice(family: Family, features: dict[str, Any]) -> list[Shape]:
     lowest_ratio = min(lowest, (family.width_per_layer or (lowest, lowest))[1])
     fewest_layers = min(_FEWEST_LAYERS, (family.layers or (1, _FEWEST_LAYERS))[1])
     depths = _round_numbers(1, _MOST_LAYERS, per_octave=8)
-    return [
+    shapes = [
         _usual_shape(width, layers, features)
         for width in _round_numbers(*_WIDTHS, per_octave=4, least_step=16)
         if width % features.get("head_dim", 16) == 0
         for layers in depths
         if layers >= fewest_layers and lowest_ratio <= width / layers <= highest
     ]
+    if not shapes:
+        raise InputError(
+            f"--head-dim {features['head_dim']} divides none of the widths that the plan tries. "
+            "Give 64 or 128, or name the model with --model or --shapes."
+        )
+    return shapes
 
 
 def gpu_counts(most: int | None, gpus_per_node: int) -> FloatArray:
-    """Powers of two and the halfway points, in whole nodes beyond the first; and `most` itself."""
-    most = min(most or MOST_GPUS, MOST_GPUS)
+    """Whole nodes beyond the first, and all of `most` that fills half nodes.
+
+    There are two for each doubling, and four in large clusters, where efficiency falls fast.
+    """
+    most, most_nodes = min(most or MOST_GPUS, MOST_GPUS), MOST_GPUS // gpus_per_node
     within_node = {count for count in (1, 2, 4, 8, 16, 32, 64) if count < gpus_per_node}
-    nodes = _round_numbers(1, MOST_GPUS // gpus_per_node, per_octave=2)
+    nodes = _round_numbers(1, most_nodes, 2) + _round_numbers(_FINER_FROM_NODES, most_nodes, 4)
     counts = within_node | {count * gpus_per_node for count in nodes}
-    counts.add(most if most < gpus_per_node else most - most % gpus_per_node)
+    for unit in (gpus_per_node, max(gpus_per_node // 2, 1)):
+        counts.add(most if most < gpus_per_node else most - most % unit)
     return np.array(sorted(count for count in counts if count <= most), dtype=float)
 
 

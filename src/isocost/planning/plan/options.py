@@ -23,6 +23,8 @@ from isocost.shapes.named import WIDTH_BY_LAYERS, Model, ShapeOptions, resolve_m
 from isocost.shapes.shape import Shape
 from isocost.units import Quantity, parse_count, parse_optional
 
+SERVING_LIMITS = {"latency_ms", "serving_memory_gb", "serving_gpus"}
+
 
 class MarketOptions(ShapeOptions, ClusterOptions, ServingOptions, total=False):
     gpu: Annotated[
@@ -85,6 +87,8 @@ def _fleets(options: MarketOptions, named: Sequence[Shape]) -> list[Fleet]:
 
 def _named_shapes(options: MarketOptions, sizes: ShapeOptions) -> list[Shape]:
     """A config fixes its own sizes, so it gets only those that the user typed, to refuse them."""
+    if options.get("model") is not None and options.get("shapes"):
+        raise InputError("--model and --shapes each name the models. Give one of them.")
     models = _listed(options.get("model"), split=False) + _listed(options.get("shapes"))
     typed = pick(ShapeOptions, options)
     shapes = [
@@ -98,7 +102,6 @@ def make_market(quality: Quality, options: MarketOptions) -> Market:
     family, serving, context = quality.family, pick(ServingOptions, options), options.get("context")
     sizes: Any = {"vocab": family.vocab, "tied": family.tied} | given(pick(ShapeOptions, options))
     named = _named_shapes(options, sizes)
-    limits = ("latency_ms", "serving_memory_gb", "serving_gpus")
     return Market(
         shapes=named or shape_lattice(family, shape_features(**sizes)),
         named=bool(named),
@@ -108,5 +111,5 @@ def make_market(quality: Quality, options: MarketOptions) -> Market:
         if context is None
         else parse_count(context, "--context"),
         traffic=make_traffic(**serving),
-        limits_serving=any(serving.get(name) is not None for name in limits),
+        limits_serving=any(serving.get(name) is not None for name in SERVING_LIMITS),
     )

@@ -1,6 +1,5 @@
 """A plan on real GPUs: the chosen run with its bill, its risks and its alternatives."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,13 @@ from isocost.hardware.serving import serve
 from isocost.laws.allocation import Allocator, best_size, estimate_from
 from isocost.laws.points import Points, count_params
 from isocost.planning.plan.alternatives import find_alternatives
-from isocost.planning.plan.assumptions import fleet_assumptions, law_assumptions, shape_assumption
+from isocost.planning.plan.assumptions import (
+    basis_assumptions,
+    fleet_assumptions,
+    law_assumptions,
+    shape_assumption,
+)
+from isocost.planning.plan.cautions import priced_warnings
 from isocost.planning.plan.launch import fastest_speed, speed_command, training_settings
 from isocost.planning.plan.market import Market
 from isocost.planning.plan.operations import EVALUATION_SHARE, Operations
@@ -24,10 +29,7 @@ from isocost.planning.plan.textbook import flops_valley
 from isocost.planning.plan.trials import Trials
 from isocost.shapes.flops import textbook_flops
 from isocost.shapes.shape import Shape
-from isocost.units import SECONDS_PER_HOUR, format_count, format_dollars, format_hours
-
-_MOST_PUBLIC_TOKENS = 3e13
-_SPENT_SHARE = 0.9
+from isocost.units import SECONDS_PER_HOUR
 
 
 def _bill_risk(plan: Trials) -> BillRisk:
@@ -82,16 +84,18 @@ def _by_law(request: Request, risk: LossRisk, shape: Shape) -> dict[str, Any]:
     basis = quality.basis(risk.learner, tokens, risk.batch_tokens)
     lost = float(risk.learner.log_params_lost)
     return {
+        "flops": textbook_flops(shape.active_params, tokens),
         "loss": risk.loss,
         "loss_basis": {name: float(value) for name, value in basis.arrays().items()},
         "chance_of_target": risk.chance_of(request.target_loss),
-        "best_size": quality.best_size(textbook_flops(params, tokens)),
+        "best_size": best_size(quality.law, textbook_flops(params, tokens)),
         "valley": flops_valley(quality, request, params, risk.loss.value),
         "law": quality.law,
         "law_name": quality.law.name,
         "assumptions": (
             *law_assumptions(quality, request, Points(params, tokens)),
             shape_assumption(quality, shape, lost),
+            *basis_assumptions(quality, Points(quality.law.params_of(shape), tokens), basis),
         ),
     }
 
@@ -100,6 +104,7 @@ def _by_rule(rule: Allocator, shape: Shape, tokens: float) -> dict[str, Any]:
     params = count_params(shape, rule.counting)
     flops = textbook_flops(params, tokens)
     return {
+        "flops": flops,
         "loss": rule.loss_for_flops(flops),
         "loss_basis": None,
         "best_size": best_size(rule, flops),
@@ -130,27 +135,6 @@ def _near_the_best(alternatives: Alternatives, params: float) -> tuple[float, fl
     return min(near), max(near)
 
 
-def _warnings(plan: PricedPlan) -> Iterator[str]:
-    request, basis = plan.request, plan.loss_basis
-    yield from plan.setup.warnings()
-    unspent = request.budget and plan.cost.value < _SPENT_SHARE * request.budget
-    if unspent and request.goal == "loss" and request.confidence == 0.5:
-        yield (
-            f"Only {format_dollars(plan.cost.value)} of the budget can be put to use within "
-            f"{format_hours(request.most_hours)} and the other limits. Raise --deadline or --gpus."
-        )
-    if request.unique_tokens is None and plan.tokens > _MOST_PUBLIC_TOKENS:
-        yield f"The plan needs {format_count(plan.tokens)} fresh tokens. Give --unique-tokens."
-    if basis and plan.shape.experts > 1:
-        yield "The law is for dense models. The loss is that of one with the active parameters."
-    if basis and basis["params"] > 1.15 * plan.params:
-        yield (
-            f"The law takes this model for one of {format_count(basis['params'])} parameters, "
-            "with the embedding that it assumes for its runs. If those had another, add vocab and "
-            "tied columns to them."
-        )
-
-
 def priced_plan(
     market: Market, request: Request, rule: Allocator | None, settings: dict[str, object]
 ) -> PricedPlan:
@@ -178,7 +162,6 @@ def priced_plan(
     plan = PricedPlan(
         params=shape.total_params,
         tokens=tokens,
-        flops=textbook_flops(shape.active_params, tokens),
         epochs=request.epochs(tokens),
         sizes_within_2_percent=None
         if search.market.named
@@ -208,4 +191,4 @@ def priced_plan(
         **about_loss,
         **_bill(chosen, request, None if rule else risk),
     )
-    return replace(plan, warnings=tuple(_warnings(plan)))
+    return replace(plan, warnings=tuple(priced_warnings(plan, chosen)))

@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from isocost.estimate import Estimate
 from isocost.hardware.columns import Numbers
-from isocost.laws.allocation import best_size
 from isocost.laws.law import MOST_TOKENS, Law
 from isocost.laws.points import Points
 from isocost.laws.rates.batch import token_overhead
@@ -22,7 +20,7 @@ from isocost.laws.repeats import (
     discounted,
     effective_tokens,
 )
-from isocost.laws.scope import Family
+from isocost.laws.scope import Family, UsualShape
 from isocost.planning.plan.shape_effect import log_params_lost, shape_at_ratio
 from isocost.shapes.arrays import FloatArray, ShapeArrays
 from isocost.shapes.shape import DEFAULT_VOCAB
@@ -30,7 +28,10 @@ from isocost.shapes.shape import DEFAULT_VOCAB
 USUAL_RATIO = 96
 """Width over layers, taken for a law's runs where they do not say."""
 
-_SMALLEST_USUAL_VOCAB = 32_000
+EXHAUSTED_WITHIN = 0.001
+"""A corpus is used up at this share above the loss that endless compute gets from it."""
+
+_SMALLEST_USUAL_EMBEDDING = 2 * 32 * DEFAULT_VOCAB
 _BISECTIONS = 40
 
 
@@ -44,6 +45,18 @@ class Learners:
     layers: Numbers = None
     log_params_lost: Numbers = 0.0
     """To shape. It is already taken off `params`."""
+
+
+def with_usual_shape(law: Law) -> Law:
+    """A law that needs a shape is told to assume `USUAL_RATIO` where it is given none."""
+    family = law.family or Family()
+    if not law.models_shape or family.usual_shape is not None:
+        return law
+    width, layers = map(float, shape_at_ratio(1e9, USUAL_RATIO))
+    usual = UsualShape(
+        params=1e9, width=width, layers=layers, width_exponent=1 / 3, layers_exponent=1 / 3
+    )
+    return replace(law, family=replace(family, usual_shape=usual))
 
 
 @dataclass(frozen=True)
@@ -63,9 +76,10 @@ class Quality:
 
     def learners(self, shapes: ShapeArrays) -> Learners:
         """Credits each shape with the embedding that the law's runs had, whatever its own."""
-        vocab = self.family.vocab or np.where(
-            shapes.vocab < _SMALLEST_USUAL_VOCAB, shapes.vocab, DEFAULT_VOCAB
-        )
+        vocab: Numbers = self.family.vocab or DEFAULT_VOCAB
+        if not self.family.vocab and self.law.fitted_range.params[0] < _SMALLEST_USUAL_EMBEDDING:
+            # Runs this small cannot have had the usual embedding, so the model's is the best guess.
+            vocab = np.minimum(shapes.vocab, vocab)
         changes: dict[str, Any] = {"vocab": vocab, "tied": float(bool(self.family.tied))}
         embedding = self.law.params_of(replace(shapes, **changes)) - shapes.non_embedding_params
         blocks = shapes.non_embedding_params - shapes.idle_params
@@ -82,22 +96,13 @@ class Quality:
             log_params_lost=lost,
         )
 
-    def shapeless(self, params: Numbers) -> Learners:
-        """Models of the usual shape."""
-        if self.law.models_shape and self.family.usual_shape is None:
-            width, layers = shape_at_ratio(params, USUAL_RATIO)
-            return Learners(params=params, width=width, layers=layers)
-        return Learners(params=params)
-
-    def plain_run(self, params: float, tokens: float) -> Points:
-        """Of the usual shape, on fresh tokens."""
-        return replace(self, unique_tokens=None).basis(self.shapeless(params), tokens)
-
-    def best_size(self, flops: float) -> Estimate:
-        """Empty for a law that cannot answer without a shape."""
-        if self.law.models_shape and self.family.usual_shape is None:
-            return Estimate(np.nan)
-        return best_size(self.law, flops)
+    @property
+    def exhausted_loss(self) -> float:
+        """The loss past which more compute on this corpus is wasted; 0 with no limit on it."""
+        if self.unique_tokens is None:
+            return 0.0
+        endless = self.loss(Learners(params=MOST_TOKENS), MOST_TOKENS)
+        return float(endless) * (1 + EXHAUSTED_WITHIN)
 
     def batch_ratio(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
         """The batch over the best batch for the run."""

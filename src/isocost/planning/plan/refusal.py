@@ -1,8 +1,9 @@
-"""For a request that nothing meets: the limit that binds, and the nearest request that works."""
+"""For a request that nothing meets: the limits that bind, and the nearest requests that work."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,95 +17,173 @@ from isocost.units import HOURS_PER_DAY, format_count
 
 _UNLIMITED = 1e15
 _BUDGET_RAISES = 12
+_TRIES = 4
+_ROOM = 1 + 1.5 * TOLERANCE
+
+
+@dataclass
+class UnmetError(Exception):
+    """The search that failed. A rule, a FLOP count or a reserve may have rewritten its request."""
+
+    search: Search
+    request: Request
+
+    def least(self, measure: Callable[[Trials], FloatArray], **relaxed: Any) -> float | None:
+        trials = self.search.explore(replace(self.request, **relaxed))
+        entry = trials.least(measure(trials))
+        return None if entry is None else float(measure(trials)[entry])
+
+
+Attempt = Callable[[Request], object]
+"""Plans a request from the start, or raises `UnmetError`."""
 
 
 def _rounded_up(number: float, digits: int = 3) -> float:
-    step = 10 ** (math.floor(math.log10(number)) - digits + 1)
-    return math.ceil(number / step) * step
+    step = 10.0 ** (math.floor(math.log10(number)) - digits + 1)
+    return float(f"{math.ceil(number / step) * step:.{digits}g}")
 
 
 def _duration(hours: float) -> str:
-    return f"{hours / HOURS_PER_DAY:.3g}d" if hours >= 2 * HOURS_PER_DAY else f"{hours:.3g}h"
+    if hours < 1:
+        return f"{60 * hours:g}min"
+    return f"{hours:g}h" if hours < 2 * HOURS_PER_DAY else f"{hours / HOURS_PER_DAY:.9g}d"
 
 
-def _least(
-    search: Search, relaxed: Request, measure: Callable[[Trials], FloatArray]
-) -> float | None:
-    trials = search.explore(relaxed)
-    entry = trials.least(measure(trials))
-    return None if entry is None else float(measure(trials)[entry])
-
-
-def _least_budget(search: Search, request: Request) -> float | None:
-    assert request.budget is not None
+def _least_budget(unmet: UnmetError, _: Request) -> float | None:
+    request, budget = unmet.request, unmet.request.budget
+    if budget is None:
+        return None
     if request.goal != "loss":
-        return _least(search, replace(request, budget=None, soonest=False), lambda it: it.dollars)
-    budget = request.budget
-    for _ in range(_BUDGET_RAISES):
-        trials = search.explore(replace(request, budget=budget))
+        dollars = unmet.least(lambda it: it.dollars, budget=None, soonest=False)
+        return dollars and _rounded_up(dollars * _ROOM)
+    for _raise in range(_BUDGET_RAISES):
+        trials = unmet.search.explore(replace(request, budget=budget))
         if trials.feasible.any():
-            return budget
+            return _rounded_up(budget * _ROOM)
         if np.isinf(trials.excess[trials.best]) or trials.hours[trials.best] > request.most_hours:
             break
         budget = max(2 * budget, float(trials.dollars[trials.best]))
     return None
 
 
-def _remedies(search: Search, request: Request) -> Iterator[tuple[str, str]]:
+def _least_deadline(unmet: UnmetError, _: Request) -> float | None:
+    hours = unmet.least(
+        lambda it: it.hours, deadline_hours=_UNLIMITED, soonest=unmet.request.goal != "loss"
+    )
+    if hours is None:
+        return None
+    unit = 1 / 60 if hours < 1 else 1 if hours < 2 * HOURS_PER_DAY else HOURS_PER_DAY
+    return unit * _rounded_up(hours * _ROOM / unit)
+
+
+def _fewest_gpus(unmet: UnmetError, _: Request) -> int | None:
+    gpus = unmet.request.most_gpus and unmet.least(lambda it: it.offers.gpus, most_gpus=None)
+    return int(gpus) if gpus else None
+
+
+def _fewest_params(unmet: UnmetError, _: Request) -> float | None:
+    params = unmet.request.most_params and unmet.least(lambda it: it.params, most_params=None)
+    return params and _rounded_up(params)
+
+
+def _lowest_target(unmet: UnmetError, asked: Request) -> float | None:
+    aimed = unmet.request
+    if aimed.target_loss is None or asked.target_loss is None:
+        return None
+    loss = unmet.least(
+        lambda it: it.loss, target_loss=None, soonest=False, budget=aimed.budget or _UNLIMITED
+    )
+    return loss and _rounded_up(loss * 1.0005 + asked.target_loss - aimed.target_loss, 4)
+
+
+@dataclass(frozen=True)
+class _Limit:
+    """A field of the request that can be raised, and the least that it would have to be."""
+
+    flag: str
+    field: str
+    least: Callable[[UnmetError, Request], float | None]
+    show: Callable[[float], str] = "{:g}".format
+
+    def nearest(self, unmet: UnmetError, request: Request, attempt: Attempt) -> float | None:
+        """Checked by planning with it, since the change may move the size or the reserve."""
+        for _ in range(_TRIES):
+            value = self.least(unmet, request)
+            if value is None or value <= getattr(request, self.field):
+                break
+            changes: dict[str, Any] = {self.field: value}
+            request = replace(request, **changes)
+            try:
+                attempt(request)
+            except UnmetError as again:
+                unmet = again
+            else:
+                return value
+        return None
+
+
+_LIMITS = (
+    _Limit("--budget", "budget", _least_budget, format_count),
+    _Limit("--deadline", "deadline_hours", _least_deadline, _duration),
+    _Limit("--gpus", "most_gpus", _fewest_gpus),
+    _Limit("--max-params", "most_params", _fewest_params, format_count),
+)
+_TARGET = _Limit("--target-loss", "target_loss", _lowest_target)
+
+
+def _works(attempt: Attempt, request: Request) -> bool:
+    try:
+        attempt(request)
+    except UnmetError:
+        return False
+    return True
+
+
+def _remedies(unmet: UnmetError, request: Request, attempt: Attempt) -> Iterator[tuple[str, str]]:
     """Each limit that rules the request out, with the least change to it alone that works."""
-    room = 1 + 1.5 * TOLERANCE
-    if request.budget is not None and (dollars := _least_budget(search, request)):
-        yield (
-            f"--budget {format_count(request.budget)}",
-            f"--budget {format_count(_rounded_up(dollars * room))}",
-        )
-    unhurried = replace(request, deadline_hours=_UNLIMITED, soonest=request.goal != "loss")
-    hours = _least(search, unhurried, lambda it: it.hours)
-    if hours and hours > request.most_hours:
-        name = "--deadline" if request.deadline_hours else "the default deadline of"
-        yield f"{name} {_duration(request.most_hours)}", f"--deadline {_duration(hours * room)}"
-    if request.most_gpus:
-        gpus = _least(search, replace(request, most_gpus=None), lambda it: it.offers.gpus)
-        if gpus and gpus > request.most_gpus:
-            yield f"--gpus {request.most_gpus}", f"--gpus {gpus:.0f}"
-    if request.most_params:
-        params = _least(search, replace(request, most_params=None), lambda it: it.params)
-        if params and params > request.most_params:
-            nearest = format_count(_rounded_up(params))
-            yield f"--max-params {format_count(request.most_params)}", f"--max-params {nearest}"
-    if request.global_batch and search.explore(replace(request, global_batch=None)).feasible.any():
+    timed = replace(request, deadline_hours=request.most_hours)
+    for limit in _LIMITS:
+        if value := limit.nearest(unmet, timed if limit.flag == "--deadline" else request, attempt):
+            name = limit.flag if getattr(request, limit.field) else "the default deadline of"
+            was = limit.show(getattr(timed, limit.field))
+            yield f"{name} {was}", f"{limit.flag} {limit.show(value)}"
+    if request.global_batch and _works(attempt, replace(request, global_batch=None)):
         yield f"--global-batch {request.global_batch}", "no --global-batch"
-    if request.target_loss is not None:
-        open_ended = replace(
-            request, target_loss=None, soonest=False, budget=request.budget or _UNLIMITED
-        )
-        loss = _least(search, open_ended, lambda it: it.loss)
-        if loss and loss > request.target_loss:
-            yield "", f"--target-loss {_rounded_up(loss * 1.0005, 4):.4g}"
+    if request.confidence > 0.5 and _works(attempt, replace(request, confidence=0.5)):
+        yield f"--confidence {request.confidence:g}", "no --confidence"
+    if loss := _TARGET.nearest(unmet, replace(request, reference=None), attempt):
+        instead = " in place of --as-good-as" if request.reference else ""
+        yield "", f"--target-loss {loss:g}{instead}"
 
 
-def refusal(search: Search, request: Request) -> NoAnswerError:
-    market = search.market
+def refusal(unmet: UnmetError, request: Request, attempt: Attempt, *, named: bool) -> NoAnswerError:
+    """`named` is whether the user chose the models."""
+    market = unmet.search.market
     serves = request.served_tokens or market.limits_serving
     if serves and np.isinf(market.serving_dollars_per_token).all():
         fleet = market.fleets[0]
         serve(market.shapes[int(market.params.argmin())], market.traffic, fleet.gpu, fleet.price)
-    remedies = list(_remedies(search, request))
-    binding = [limit for limit, _ in remedies if limit]
-    if not binding:
-        others = {
-            "the limits on serving": market.limits_serving,
-            "--unique-tokens": request.unique_tokens,
-            "--max-params": request.most_params,
-            "the models named": market.named,
-            "--budget": request.budget,
-            "--gpus": request.most_gpus,
-            f"a deadline of {_duration(request.most_hours)}": True,
-        }
-        binding = [limit for limit, given in others.items() if given]
+    remedies = list(_remedies(unmet, request, attempt))
     fix = (
         f"The nearest request that works has {', or '.join(fix for _, fix in remedies)}."
         if remedies
-        else "No one limit is the cause: raise several, or choose a GPU with more memory."
+        else "No one limit is the cause: raise several."
     )
-    return NoAnswerError(f"No plan is within {' and '.join(binding)}. {fix}")
+    if binding := [limit for limit, _ in remedies if limit]:
+        return NoAnswerError(f"No plan is within {' and '.join(binding)}. {fix}")
+    if not remedies and not unmet.search.trials(unmet.request).offers.tokens_per_s.any():
+        return NoAnswerError(
+            f"No layout fits in memory at a context of {market.context:,}. Choose a shorter "
+            "--context, a smaller model, another --stack or a GPU with more memory."
+        )
+    others = {
+        "the limits on serving": serves,
+        "--unique-tokens": request.unique_tokens,
+        "--max-params": request.most_params,
+        "the models named": named,
+        "--budget": request.budget,
+        "--gpus": request.most_gpus,
+        f"a deadline of {_duration(request.most_hours)}": True,
+    }
+    limits = " and ".join(limit for limit, given in others.items() if given)
+    return NoAnswerError(f"No plan is within {limits}. {fix}")

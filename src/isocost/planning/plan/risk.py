@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from isocost.errors import InputError
+from isocost.errors import InputError, NoAnswerError
 from isocost.estimate import Estimate
 from isocost.hardware.columns import Numbers
 from isocost.laws.allocation import estimate_from
@@ -18,12 +18,15 @@ from isocost.planning.plan.request import Request
 from isocost.planning.plan.shape_effect import pooled_gap
 from isocost.planning.plan.trials import SERVING_LOG_SD
 from isocost.shapes.arrays import FloatArray
+from isocost.units import format_loss
 
 SOURCES = ("law", "speed", "shape effect", "serving cost")
 
 T = TypeVar("T")
 
-_RESERVE_ROUNDS = 5
+_RESERVE_ROUNDS = 8
+_RESERVE_ROOM = 1.02
+"""The larger run that a reserve buys is less sure, so it needs a little more."""
 _FEWEST_DRAWS = 1000
 _LOG_STRETCHES = np.log(2) * np.linspace(-8, 12, 81)
 """Run lengths, over the planned one, among which each draw's crossing is sought."""
@@ -62,7 +65,7 @@ class LossRisk:
         central = self._loss(self.learner, tokens)
         errors = self._law_errors(self.quality.basis(self.learner, tokens, self.batch_tokens))
         if matched and self.reference is not None:
-            errors -= self._law_errors(self.quality.plain_run(*self.reference))
+            errors -= self._law_errors(Points(*self.reference))
             noise = (self.quality.law.noise or 0) * central
             errors += _normal_draws(len(errors), "law")[:, None] * noise
         gap = pooled_gap()
@@ -150,7 +153,15 @@ def with_reserve(
             np.quantile(risk.losses_against_target, request.confidence, method="higher")
             - risk.loss.value
         )
-        risk, solution = solve(replace(request, target_loss=request.target_loss - max(margin, 0)))
+        aim = request.target_loss - _RESERVE_ROOM * max(margin, 0)
+        try:
+            risk, solution = solve(replace(request, target_loss=aim))
+        except NoAnswerError:
+            raise NoAnswerError(
+                f"A {request.confidence:.0%} chance of a loss of {request.target_loss:g} means "
+                f"aiming at {format_loss(aim)}, which is out of reach. Raise the target, or lower "
+                "--confidence."
+            ) from None
         if (risk.chance_of(request.target_loss) or 0) >= request.confidence:
             break
     return risk, solution

@@ -23,6 +23,8 @@ _FEW_SHAPES = 16
 _SURVEYED_SIZES = 8
 _SIZE_WINDOW = 1.9
 _GPU_WINDOW = 2.1
+_NEAREST_COUNTS = 5
+_SAME_SIZE = 1.05
 _MOST_ZOOMS = 5
 
 
@@ -99,7 +101,9 @@ class Search:
         shape, gpus = own.offers.shape[own.best], own.offers.gpus[own.best]
         off_size = np.abs(np.log(self.market.params / self.market.params[shape]))
         counts = self.counts(fleet, request)
-        near = counts[np.abs(np.log(counts / gpus)) < np.log(_GPU_WINDOW)]
+        off_count = np.abs(np.log(counts / gpus))
+        nearest = np.argsort(off_count)[:_NEAREST_COUNTS]
+        near = counts[nearest[off_count[nearest] < np.log(_GPU_WINDOW)]]
         priced = self.price(fleet, np.flatnonzero(off_size < np.log(_SIZE_WINDOW)), near, request)
         return priced + self.price(fleet, np.array([shape]), counts, request)
 
@@ -117,7 +121,7 @@ def tolerance(request: Request) -> float:
 def choose(search: Search, request: Request) -> Trials | None:
     """The plan, as a single trial; None where nothing is within the limits.
 
-    The model is the best one. It is trained on the GPUs that finish soonest for at most the
+    The size is the best one. It gets the shape and GPUs that finish soonest for at most the
     tolerance above the least cost. A budget sets that much aside, so that it fixes the loss.
     """
     slack = 1 + tolerance(request)
@@ -131,10 +135,12 @@ def choose(search: Search, request: Request) -> Trials | None:
     if request.goal == "time":
         soon = trials.hours <= trials.hours[best] * (1 + TOLERANCE)
         return _single(trials, trials.least(trials.fair_dollars, soon))
-    same_model = take(trials.offers, trials.offers.shape == trials.offers.shape[best])
+    alike = np.abs(np.log(trials.params / trials.params[best])) < np.log(_SAME_SIZE)
+    if search.market.named:
+        alike = trials.offers.shape == trials.offers.shape[best]
     if request.goal == "loss":
         request = replace(request, target_loss=float(trials.loss[best]))
-    rivals = Trials(search.market, same_model, request)
+    rivals = Trials(search.market, take(trials.offers, alike), request)
     sooner = (rivals.fair_dollars <= trials.fair_dollars[best] * slack) & (
         rivals.hours < trials.hours[best] / slack
     )

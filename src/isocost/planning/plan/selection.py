@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from isocost.errors import NoAnswerError
 from isocost.hardware.columns import take
 from isocost.laws.allocation import Allocator
-from isocost.laws.points import Counting, count_params
+from isocost.laws.points import count_params
 from isocost.planning.plan.lattice import MOST_GPUS
 from isocost.planning.plan.market import Market
-from isocost.planning.plan.refusal import refusal
+from isocost.planning.plan.refusal import UnmetError, refusal
 from isocost.planning.plan.request import Request
 from isocost.planning.plan.risk import LossRisk, with_reserve
 from isocost.planning.plan.search import Search, choose
-from isocost.planning.plan.textbook import flops_for_rule, textbook_plan
+from isocost.planning.plan.textbook import flops_for_rule, textbook_plan, tokens_for_flops
 from isocost.planning.plan.trials import Trials
 from isocost.shapes.flops import textbook_flops
 from isocost.units import SECONDS_PER_HOUR
@@ -32,30 +35,27 @@ def loss_risk(plan: Trials) -> LossRisk:
 def _chosen(search: Search, request: Request) -> Trials:
     plan = choose(search, request)
     if plan is None:
-        raise refusal(search, request)
+        raise UnmetError(search, request)
     return plan
 
 
-def _of_size(market: Market, params: float, counting: Counting) -> tuple[Search, float]:
-    """A search of the one shape nearest `params`, and that shape's own count."""
-    sizes = count_params(market.arrays, counting)
-    shape = market.nearest(params, market.quality.usual_ratio, sizes)
-    return Search(market.only([market.shapes[shape]])), float(sizes[shape])
-
-
-def _for_flops(
-    market: Market, request: Request, params: float, flops: float, counting: Counting
+def _for_tokens(
+    market: Market, request: Request, shape: int, tokens: float
 ) -> tuple[Search, Trials]:
-    search, own_params = _of_size(market, params, counting)
-    tokens = flops / textbook_flops(own_params, 1)
+    search = Search(market.only([market.shapes[shape]]))
     return search, _chosen(search, replace(request, flops=None, target_loss=None, tokens=tokens))
 
 
 def _by_rule(market: Market, request: Request, rule: Allocator) -> tuple[Search, Trials]:
+    sizes = count_params(market.arrays, rule.counting)
+
+    def shape_for(flops: float) -> int:
+        size = float(rule.params_for_flops(flops))
+        return market.nearest(size, market.quality.usual_ratio, sizes)
+
     if (flops := flops_for_rule(rule, request)) is not None:
-        return _for_flops(
-            market, request, float(rule.params_for_flops(flops)), flops, rule.counting
-        )
+        shape = shape_for(flops)
+        return _for_tokens(market, request, shape, flops / textbook_flops(float(sizes[shape]), 1))
     assert request.budget is not None
     fleet = market.fleets[0]
     gpu_hours = min(
@@ -64,29 +64,63 @@ def _by_rule(market: Market, request: Request, rule: Allocator) -> tuple[Search,
     flops = gpu_hours * SECONDS_PER_HOUR * fleet.textbook_flops_per_s
     # The compute that the money buys depends a little on the size, which depends on the compute.
     for _ in range(_RULE_ROUNDS):
-        search, params = _of_size(market, float(rule.params_for_flops(flops)), rule.counting)
+        shape = shape_for(flops)
+        search = Search(market.only([market.shapes[shape]]))
         plan = _chosen(search, request)
-        flops = textbook_flops(params, float(plan.tokens[0]))
+        flops = textbook_flops(float(sizes[shape]), float(plan.tokens[0]))
     return search, plan
 
 
-def select(market: Market, request: Request, rule: Allocator | None) -> tuple[Search, Trials]:
-    """The search that was made, and the plan as a single trial."""
-    if rule is not None:
-        return _by_rule(market, request, rule)
-    if request.flops is not None:
-        book = textbook_plan(market.quality, request)
-        if request.most_params is not None:
-            allowed = [each for each in market.shapes if each.total_params <= request.most_params]
-            market = replace(market, shapes=allowed or market.shapes)
-        _, plan = _for_flops(market, request, book.params, book.flops, market.quality.law.counting)
-        search = Search(market)
-        search.explore(replace(plan.request, tokens=None, target_loss=float(plan.loss[0])))
-        return search, plan
+def _for_flops(market: Market, request: Request) -> tuple[Search, Trials]:
+    """The named shape of the best loss, or else the usual shape nearest the textbook size."""
+    quality = market.quality
+    allowed = market.params <= (request.most_params or np.inf)
+    if request.served_tokens or market.limits_serving:
+        allowed &= np.isfinite(market.serving_dollars_per_token)
+    if allowed.any():
+        market = replace(market, shapes=[market.shapes[it] for it in np.flatnonzero(allowed)])
+    tokens = tokens_for_flops(request, market.arrays.active_params)
+    if market.named:
+        losses = quality.loss(market.learners(np.s_[:]), np.maximum(tokens, 1))
+        shape = int(losses.argmin())
+    else:
+        sizes = quality.law.params_of(market.arrays)
+        size = min(textbook_plan(quality, request).params, sizes.max())
+        shape = market.nearest(size, quality.usual_ratio, sizes)
+    if tokens[shape] < market.context:
+        raise NoAnswerError(
+            f"--flops leaves less than one sequence to train {market.shapes[shape].name} on. "
+            f"Raise --flops{', or lower --serve' if request.served_tokens else ''}."
+        )
+    _, plan = _for_tokens(market, request, shape, float(tokens[shape]))
+    search = Search(market)
+    search.explore(replace(plan.request, tokens=None, target_loss=float(plan.loss[0])))
+    return search, plan
+
+
+def _by_law(market: Market, request: Request) -> tuple[Search, Trials]:
     search = Search(market)
 
     def solve(aimed: Request) -> tuple[LossRisk, Trials]:
         plan = _chosen(search, aimed)
         return loss_risk(plan), plan
 
-    return search, with_reserve(request, solve)[1]
+    _, plan = with_reserve(request, solve)
+    enough = market.quality.exhausted_loss
+    if request.goal == "loss" and plan.loss[0] < enough:
+        return search, choose(search, replace(request, target_loss=enough)) or plan
+    return search, plan
+
+
+def select(market: Market, request: Request, rule: Allocator | None) -> tuple[Search, Trials]:
+    """The search that was made, and the plan as a single trial."""
+
+    def attempt(asked: Request) -> tuple[Search, Trials]:
+        if rule is not None:
+            return _by_rule(market, asked, rule)
+        return _by_law(market, asked) if asked.flops is None else _for_flops(market, asked)
+
+    try:
+        return attempt(request)
+    except UnmetError as unmet:
+        raise refusal(unmet, request, attempt, named=market.named) from None

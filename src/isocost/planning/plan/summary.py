@@ -83,7 +83,7 @@ def _bill_rows(plan: PricedPlan) -> Iterator[Row]:
 def _launch_rows(plan: PricedPlan) -> Iterator[Row]:
     training, mfu = plan.training, "" if plan.mfu is None else f", {plan.mfu:.0%} MFU"
     at_hand = plan.request.most_gpus or 0
-    spare = f"; more of the {at_hand:,} at hand would cost more" if at_hand > plan.gpus else ""
+    spare = f", of the {at_hand:,} at hand" if at_hand > plan.gpus else ""
     yield "GPUs", f"{plan.gpus:,} × {plan.gpu} at {format_dollars(plan.price)} a GPU-hour{spare}"
     yield "layout", plan.layout.describe()
     yield "speed", f"{plan.tokens_per_s.format()} tokens/s{mfu}, {plan.memory_gb:.3g} GB a GPU"

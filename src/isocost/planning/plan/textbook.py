@@ -9,7 +9,7 @@ from isocost.laws.allocation import Allocator, best_size, on_budget
 from isocost.laws.law import MOST_TOKENS
 from isocost.laws.points import Points
 from isocost.planning.plan.assumptions import textbook_assumptions
-from isocost.planning.plan.quality import Quality
+from isocost.planning.plan.quality import Learners, Quality
 from isocost.planning.plan.request import Request
 from isocost.planning.plan.result import Plan
 from isocost.planning.plan.risk import LossRisk, with_reserve
@@ -26,15 +26,20 @@ def _serving_flops(params: FloatArray | float, request: Request) -> FloatArray:
     return np.multiply(SERVING_FLOPS_PER_WEIGHT * request.served_tokens, params)
 
 
+def tokens_for_flops(request: Request, params: FloatArray) -> FloatArray:
+    """What the request's FLOPs train on, after serving."""
+    assert request.flops is not None
+    return (request.flops - _serving_flops(params, request)) / textbook_flops(params, 1)
+
+
 def _tokens_and_objective(
     quality: Quality, request: Request, params: FloatArray
 ) -> tuple[FloatArray, FloatArray]:
-    learners, serving = quality.shapeless(params), _serving_flops(params, request)
+    learners = Learners(params=params)
     if request.target_loss is not None:
         tokens = quality.tokens_for_loss(request.target_loss, learners)
-        return tokens, textbook_flops(params, tokens) + serving
-    assert request.flops is not None
-    tokens = (request.flops - serving) / textbook_flops(params, 1)
+        return tokens, textbook_flops(params, tokens) + _serving_flops(params, request)
+    tokens = tokens_for_flops(request, params)
     return tokens, np.where(tokens >= 1, quality.loss(learners, np.maximum(tokens, 1)), np.inf)
 
 
@@ -42,7 +47,7 @@ def _out_of_reach(quality: Quality, request: Request, largest: float) -> NoAnswe
     if request.target_loss is None:
         least = format_scientific(10 * float(_serving_flops(_SIZES[0], request) + _SIZES[0] * 6), 1)
         return NoAnswerError(f"--flops is too small to train any model. Give at least {least}.")
-    lowest = float(quality.loss(quality.shapeless(largest), MOST_TOKENS))
+    lowest = float(quality.loss(Learners(params=largest), MOST_TOKENS))
     limits = {"--max-params": request.most_params, "--unique-tokens": request.unique_tokens}
     named = " and ".join(f"{flag} {format_count(it)}" for flag, it in limits.items() if it)
     return NoAnswerError(
@@ -53,7 +58,7 @@ def _out_of_reach(quality: Quality, request: Request, largest: float) -> NoAnswe
 
 
 def _best_run(quality: Quality, request: Request) -> LossRisk:
-    low, high = _SIZES[0], min(_SIZES[1], request.most_params or np.inf)
+    low, high = np.minimum(_SIZES, request.most_params or np.inf)
     for _ in range(_ZOOMS):
         params = np.geomspace(low, high, _GRID)
         tokens, objective = _tokens_and_objective(quality, request, params)
@@ -61,7 +66,7 @@ def _best_run(quality: Quality, request: Request) -> LossRisk:
         if np.isinf(objective[best]):
             raise _out_of_reach(quality, request, high)
         low, high = params[max(best - 1, 0)], params[min(best + 1, _GRID - 1)]
-    learner = quality.shapeless(float(params[best]))
+    learner = Learners(params=float(params[best]))
     return LossRisk(
         quality=quality, learner=learner, tokens=float(tokens[best]), reference=request.reference
     )
@@ -90,7 +95,7 @@ def textbook_plan(quality: Quality, request: Request) -> Plan:
         flops=flops,
         serving_flops=float(_serving_flops(params, request)),
         epochs=request.epochs(run.tokens),
-        best_size=quality.best_size(flops),
+        best_size=best_size(quality.law, flops),
         sizes_within_2_percent=(min(near), max(near)),
         chance_of_target=run.chance_of(request.target_loss),
         request=request,
@@ -109,6 +114,7 @@ def flops_for_rule(rule: Allocator, request: Request) -> float | None:
         "--unique-tokens": request.unique_tokens,
         "--max-params": request.most_params,
         "--tokens": request.tokens,
+        "--confidence for a loss": request.target_loss is not None and request.confidence > 0.5,
     }
     if refused := [flag for flag, given in needs_loss.items() if given]:
         raise InputError(
