@@ -9,6 +9,7 @@ from isocost.hardware.candidates import OPTIONS, Candidates, branch, start
 from isocost.hardware.columns import Numbers, join, take, total
 from isocost.hardware.layout import (
     LAYOUT_FIELDS,
+    SHARDINGS,
     Layout,
     LayoutArrays,
 )
@@ -23,6 +24,8 @@ from isocost.shapes.arrays import FloatArray, ShapeArrays
 _BLOCK = 6000
 _WORKLOADS_AT_ONCE = 1250
 _FINALISTS = 4
+_PROMISING_SPLITS = 10
+_FEW_SHARDINGS = 2
 _UNAVOIDABLE = ("matmuls", "attention", "elementwise", "loss", "stragglers")
 # The unavoidable share of a step at which a workload skips each round of the search.
 _GOOD_ENOUGH = (1, 0.94, 0.8)
@@ -85,6 +88,15 @@ def _best_few(candidates: Candidates, count: int = _FINALISTS) -> Candidates:
     return candidates.kept(best_of_each(candidates.entry, speeds, count))
 
 
+def _promising(splits: Candidates) -> Candidates:
+    """Each workload's best splits and recomputations, judged at the sharding that holds least."""
+    names = splits.setup.software.stack.shardings
+    leanest = max(SHARDINGS.index(name) for name in names if name != "hybrid")
+    lean = splits.with_layout(sharding=np.full(len(splits.entry), float(leanest)))
+    best = _best_few(_with_likely_batching(branch(lean, "recompute")), _PROMISING_SPLITS)
+    return best.with_layout(sharding=np.full(len(best.entry), np.nan))
+
+
 def _finalists(work: Workload, setup: Setup) -> Candidates:
     """Splits are tried from plain to elaborate, until a workload has one that wastes little."""
     open_parts = {name: np.full(len(work.gpus), np.nan) for name in LAYOUT_FIELDS}
@@ -95,6 +107,8 @@ def _finalists(work: Workload, setup: Setup) -> Candidates:
     useful, found = np.zeros(len(work.gpus)), []
     for number, enough in enumerate(_GOOD_ENOUGH):
         tried = splits.kept((rounds == number) & (useful[splits.entry] < enough))
+        if number and len(setup.software.stack.shardings) > _FEW_SHARDINGS:
+            tried = _promising(tried)
         found.append(_best_few(_with_likely_batching(branch(tried, "sharding", "recompute"))))
         np.maximum.at(useful, found[-1].entry, evaluate(_useful_share, found[-1]))
     entry = np.concatenate([each.entry for each in found])
@@ -128,7 +142,7 @@ def fastest_layouts(
     """The fastest layout that leaves headroom in memory, for each shape, GPU count and batch.
 
     Each split, sharding and recomputation is tried with one likely micro-batch, and the best few
-    with all of them.
+    with all of them. With many shardings, splits are first thinned to the most promising.
     """
     work = make_workload(shapes, context, gpus, global_batch)
     entries, layouts = [], []
