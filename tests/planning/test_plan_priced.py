@@ -88,7 +88,12 @@ def test_more_serving_never_gives_a_larger_model():
 
 
 def test_a_larger_embedding_buys_no_loss():
-    embeddings = [{"vocab": 32_000, "tied": True}, {"vocab": 32_000}, {"vocab": 256_000}]
+    embeddings = [
+        {"vocab": 8000, "tied": True},
+        {"vocab": 8000},
+        {"vocab": 32_000},
+        {"vocab": 256_000},
+    ]
     losses = [isocost.plan(budget=300, **each).loss.value for each in embeddings]
     assert losses == sorted(losses)
 
@@ -175,6 +180,9 @@ def test_serving_limits_and_size_limits_bind():
         ("--target-loss 2.1 --gpus 8 --deadline 1w", "--deadline 7d and --gpus 8"),
         ("--model 8192x80 --budget 10k --gpus 2", "--gpus 2"),
         ("--budget 0.01", "--budget 0.01"),
+        ("--budget 1k --deadline 1min", "--deadline 1min"),
+        ("--target-loss 2.5 --budget 50 --confidence 0.9", "--budget 50"),
+        ("--law rule-of-20 --budget 200k --gpu 4090 --gpus 4", "--gpus 4"),
     ],
 )
 def test_each_remedy_for_an_impossible_request_works(cli, request_, binding):
@@ -185,6 +193,53 @@ def test_each_remedy_for_an_impossible_request_works(cli, request_, binding):
     for name, value in remedies:
         asked = re.sub(rf"{name} \S+", f"{name} {value}", request_)
         assert cli(f"plan {asked}").status == 0
+
+
+def test_a_reserve_that_is_out_of_reach_is_named(cli):
+    refusal = cli("plan --target-loss 2.5 --budget 310 --confidence 0.99")
+    assert refusal.refused("--confidence 0.99", "no --confidence")
+
+
+def test_a_run_that_fits_no_layout_blames_memory(cli):
+    request = "plan --model 4096x32 --tokens 1B --gpu t4 --price 1 --context 1000000"
+    assert cli(request).refused("memory", "--context")
+
+
+def test_the_largest_budgets_are_spent_too():
+    assert isocost.plan(budget="100M").cost.value > 90e6
+
+
+def test_half_a_node_at_hand_is_used_and_unspent_money_is_explained():
+    plan = isocost.plan(budget="50k", gpus=12, deadline="1w")
+    assert plan.gpus == 12
+    assert "7 days, on 12 GPUs" in plan.warnings[-1]
+
+
+def test_money_is_not_spent_on_a_corpus_that_is_used_up():
+    plan = isocost.plan(budget="200k", unique_tokens="1B")
+    endless = isocost.plan(flops=1e26, unique_tokens="1B")
+    assert plan.cost.value < 2000 and plan.loss.value < 1.0011 * endless.loss.value
+    assert "passes over the corpus" in plan.warnings[0] and "used up" in plan.warnings[-1]
+
+
+def test_flops_choose_the_best_model_that_is_allowed():
+    # The larger is nearer the textbook size, but so flat that it learns less.
+    assert isocost.plan(flops=1e20, shapes=["1024x32", "6144x1"]).shape.name == "1024x32"
+    served = isocost.plan(flops=1e22, serve="100B", serving_memory_gb=8)
+    assert served.serving.memory_gb <= 8
+    assert served.flops + 2e11 * served.params == pytest.approx(1e22, rel=1e-3)
+    assert isocost.plan(flops=1e20, law="kaplan", gpu="h100").flops == pytest.approx(1e20, rel=1e-3)
+
+
+def test_several_shapes_can_be_priced_for_one_length():
+    assert isocost.plan(tokens="8B", shapes=WIDE_OR_DEEP[::2], tied=True).shape.name == "2048x8"
+
+
+def test_a_loss_that_differs_from_the_laws_is_explained():
+    plan = isocost.plan(model="4096x2", budget="1k")
+    (plain,) = isocost.predict("besiroglu", params=plan.params, tokens=plan.tokens).predictions
+    assert any(f"the law gives {plain.loss.value:.4f}" in said for said in plan.assumptions)
+    assert "ratio of 2048 is outside" in plan.warnings[0]
 
 
 def test_a_request_in_toml_with_a_flag_on_top(cli, tmp_path):

@@ -87,11 +87,31 @@ def test_confidence_aims_below_the_target():
         ("--target-loss 1.5", ["floor", "1.8172"]),
         ("--target-loss 2.0 --max-params 1B", ["--max-params 1B", "2.17"]),
         ("--target-loss 2.2 --law hoffmann --confidence 0.9", ["no uncertainty"]),
+        ("--target-loss 1.9 --confidence 0.9", ["90% chance", "1.9 ", "--confidence"]),
+        ("--flops 1e22 --confidence 0.9", ["--confidence", "--deadline"]),
+        ("--budget 1k --utilisation 0.9", ["--utilisation", "--serve"]),
+        ("--budget 1k --model 1024x32 --shapes 2048x8", ["--model and --shapes"]),
+        ("--budget 1k --head-dim 100", ["--head-dim 100", "128"]),
+        ("--flops 1e22 --model 8192x64 --serve 1T", ["--flops", "lower --serve"]),
+        ("example:ladder --flops 1e13 --route isoflop --form chinchilla", ["--form"]),
         ("--as-good-as 70B", ["70B:1.4T"]),
     ],
 )
 def test_bad_requests_name_the_cause_and_the_fix(cli, flags, phrases):
     assert cli(f"plan {flags}").refused(*phrases)
+
+
+def test_a_law_that_needs_a_shape_still_has_a_best_size():
+    plan = isocost.plan(law="gemstones", flops=1e21)
+    assert plan.best_size.value == pytest.approx(plan.params, rel=0.01)
+
+
+def test_a_plan_far_below_its_runs_warns():
+    assert "smallest run" in isocost.plan(target_loss=50).warnings[0]
+
+
+def test_switching_software_off_asks_for_gpus():
+    assert "--no-compiled" in isocost.plan(flops=1e19, compiled=False).speed_command
 
 
 def test_a_plan_far_past_its_runs_warns_and_says_how_they_were_read():

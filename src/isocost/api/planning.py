@@ -112,7 +112,9 @@ def _refuse_idle_flags(request: Request, asked: Set[str], *, on_gpus: bool) -> N
 def _answer(
     law: Law | Allocator, rate_law: RateLaw, request: Request, options: PlanOptions
 ) -> Plan:
-    asked = given(options).keys()
+    # Among the cluster's options, False is a choice, as in --no-compiled.
+    cluster = {name: it for name, it in pick(ClusterOptions, options).items() if it is not None}
+    asked = given(options).keys() | cluster.keys()
     on_gpus = bool(asked & {*_NEED_A_GPU, *MarketOptions.__annotations__})
     _refuse_idle_flags(request, asked, on_gpus=on_gpus)
     rule = law if isinstance(law, Allocator) else None
@@ -134,9 +136,7 @@ def _answer(
         request = _with_target(request, quality.law)
     if not on_gpus:
         return textbook_plan(quality, request)
-    priced = priced_plan(
-        make_market(quality, options), request, rule, pick(ClusterOptions, options)
-    )
+    priced = priced_plan(make_market(quality, options), request, rule, cluster)
     folder = options.get("export")
     return priced if folder is None else export_plan(priced, folder)
 

@@ -15,6 +15,8 @@ from isocost.units import SECONDS_PER_HOUR
 
 _RUNNERS_UP = 3
 _TOKENS_PER_PARAM = 20
+_NEAR = 0.4
+"""In logs: how far a shape may be from the usual ratio, or from 20 tokens a parameter."""
 _BUDGET_FACTORS = (1 / 10, 1 / 3, 3, 10)
 _MUCH_SMALLER = 0.7
 _WORTH_THE_WAIT = 1.002
@@ -89,20 +91,24 @@ def _cost_against_loss(search: Search, request: Request, chosen: Option) -> tupl
 
 def _rule_of_20(search: Search, request: Request, fleet: int) -> RuleOfThumb | None:
     market = search.market
-    learners = market.learners(np.s_[:])
-    losses = market.quality.loss(learners, _TOKENS_PER_PARAM * market.params)
-    usual = np.abs(np.log(market.arrays.width / market.arrays.layers / market.quality.usual_ratio))
-    assert request.target_loss is not None
-    if market.named or not losses.min() <= request.target_loss <= losses.max():
+    if market.named:
         return None
-    shape = int(np.argmin(np.where(usual < 0.4, np.abs(losses - request.target_loss), np.inf)))
+    assert request.target_loss is not None
+    needed = market.quality.tokens_for_loss(request.target_loss, market.learners(np.s_[:]))
+    off_rule = np.abs(np.log(needed / market.params / _TOKENS_PER_PARAM))
+    off_ratio = np.abs(
+        np.log(market.arrays.width / market.arrays.layers / market.quality.usual_ratio)
+    )
+    off_rule[off_ratio > _NEAR] = np.inf
+    shape = int(off_rule.argmin())
+    if off_rule[shape] > _NEAR:
+        return None
     search.price(fleet, np.array([shape]), search.counts(fleet, request), request)
     trials = search.trials(request)
     real = trials.least(
         trials.dollars, (trials.offers.shape == shape) & (trials.offers.fleet == fleet)
     )
-    params, rented = float(market.params[shape]), market.fleets[fleet]
-    tokens = float(market.quality.tokens_for_loss(request.target_loss, market.learners(shape)))
+    params, tokens, rented = float(market.params[shape]), float(needed[shape]), market.fleets[fleet]
     gpu_hours = textbook_flops(params, tokens) / rented.textbook_flops_per_s / SECONDS_PER_HOUR
     return RuleOfThumb(
         params=params,

@@ -89,7 +89,8 @@ def _price_assumption(fleet: Fleet) -> str:
 
 def fleet_assumptions(fleet: Fleet, request: Request, context: int) -> Iterator[str]:
     yield f"{_price_assumption(fleet)} Storage, data and staff are not on the bill."
-    yield f"The context is {context:,}, on {fleet.setup.describe()}. {fleet.setup.evidence()}"
+    yield f"The context is {context:,}. It changes the cost, but not the predicted loss."
+    yield f"Training is on {fleet.setup.describe()}. {fleet.setup.evidence()}"
     spot = fleet.spot_node_hours
     yield (
         f"Evaluation takes {EVALUATION_SHARE:.0%} of the time. A GPU fails once in "

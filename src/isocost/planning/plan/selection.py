@@ -1,6 +1,7 @@
 """From a request to the one way to train, whichever goal and kind of law it has."""
 
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -78,7 +79,7 @@ def _for_flops(market: Market, request: Request) -> tuple[Search, Trials]:
     if request.served_tokens or market.limits_serving:
         allowed &= np.isfinite(market.serving_dollars_per_token)
     if allowed.any():
-        market = replace(market, shapes=[market.shapes[it] for it in np.flatnonzero(allowed)])
+        market = replace(market, shapes=list(compress(market.shapes, allowed)))
     tokens = tokens_for_flops(request, market.arrays.active_params)
     if market.named:
         losses = quality.loss(market.learners(np.s_[:]), np.maximum(tokens, 1))

@@ -46,7 +46,9 @@ def _model_rows(plan: Plan) -> Iterator[Row]:
         least, most = map(format_count, plan.sizes_within_2_percent)
         yield "near the best", f"{least} to {most} parameters reach this loss for at most 2% more"
     if plan.best_size.low is not None:
-        yield "the law's best size", f"{plan.best_size.format()} for this compute"
+        fresh = ", on fresh tokens" if plan.request.unique_tokens else ""
+        unserved = ", with nothing served" if plan.request.served_tokens else ""
+        yield "the law's best size", f"{plan.best_size.format()} for this compute{fresh}{unserved}"
 
 
 def summarise_textbook(plan: Plan) -> Summary:
