@@ -220,6 +220,11 @@ def test_money_is_not_spent_on_a_corpus_that_is_used_up():
     endless = isocost.plan(flops=1e26, unique_tokens="1B")
     assert plan.cost.value < 2000 and plan.loss.value < 1.0011 * endless.loss.value
     assert "passes over the corpus" in plan.warnings[0] and "used up" in plan.warnings[-1]
+    assert "used up" in isocost.plan(budget="1M", unique_tokens="10B", max_params="1B").warnings[-1]
+
+
+def test_width_and_depth_do_not_make_up_for_a_small_corpus():
+    assert isocost.plan(budget="200k", unique_tokens="1B", law="gemstones").params < 3e9
 
 
 def test_flops_choose_the_best_model_that_is_allowed():

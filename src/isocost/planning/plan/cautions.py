@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from isocost.laws.repeats import TOKEN_REPEATS
-from isocost.planning.plan.lattice import gpu_counts
-from isocost.planning.plan.quality import EXHAUSTED_WITHIN
+from isocost.planning.plan.market import EXHAUSTED_WITHIN
 from isocost.planning.plan.result import Plan, PricedPlan
 from isocost.planning.plan.shape_effect import RATIOS_WITH_EVIDENCE
 from isocost.planning.plan.trials import Trials
@@ -13,6 +12,7 @@ from isocost.units import format_count, format_dollars, format_hours
 _FURTHEST_TRUSTED = 1000
 _MOST_PUBLIC_TOKENS = 3e13
 _SPENT_SHARE = 0.9
+_NEARLY_ALL = 2 / 3
 _MUCH_LARGER = 1.15
 
 
@@ -42,15 +42,14 @@ def run_warnings(plan: Plan) -> Iterator[str]:
 
 def _why_unspent(plan: PricedPlan, chosen: Trials) -> str:
     request, within = plan.request, format_hours(plan.request.most_hours)
-    if plan.loss and plan.loss.value <= chosen.market.quality.exhausted_loss:
+    if plan.loss and plan.loss.value <= chosen.market.exhausted_loss(request.most_params):
         return (
             f"the corpus is used up, and endless compute would take only {EXHAUSTED_WITHIN:.1%} "
             "more off the loss. Raise --unique-tokens."
         )
-    gpu = plan.setup.gpu
-    if gpu.family == "cpu":
+    if plan.setup.gpu.family == "cpu":
         return f"the run may last only {within}. Raise --deadline."
-    if request.most_gpus and plan.gpus == gpu_counts(request.most_gpus, gpu.gpus_per_node)[-1]:
+    if request.most_gpus and plan.gpus > _NEARLY_ALL * request.most_gpus:
         return f"the run may last only {within}, on {plan.gpus:,} GPUs. Raise --deadline or --gpus."
     return (
         f"in {within}, more GPUs would give no better loss, for what they lose to batch size, "

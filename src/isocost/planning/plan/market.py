@@ -12,6 +12,7 @@ from isocost.hardware.columns import Numbers, take
 from isocost.hardware.search import fastest_layouts
 from isocost.hardware.serving import Traffic, serving_costs
 from isocost.hardware.setup import Setup
+from isocost.laws.law import MOST_TOKENS
 from isocost.planning.plan.operations import Operations, operations
 from isocost.planning.plan.quality import Learners, Quality
 from isocost.shapes.arrays import FloatArray, ShapeArrays, stack_shapes, take_shapes
@@ -22,6 +23,8 @@ from isocost.units import SECONDS_PER_HOUR
 Indices = NDArray[np.intp]
 
 TEXTBOOK_MFU = 0.4
+EXHAUSTED_WITHIN = 0.001
+"""A corpus is used up at this share above the loss that endless compute gets from it."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,13 @@ class Market:
     def serving_dollars_per_token(self) -> FloatArray:
         """A model is served on whichever fleet serves it most cheaply."""
         return self.serving_dollars_by_fleet.min(axis=0)
+
+    def exhausted_loss(self, most_params: float | None) -> float:
+        """The loss past which more compute on this corpus is wasted; 0 with no limit on it."""
+        if self.quality.unique_tokens is None:
+            return 0.0
+        allowed = self.learners(self.params <= (most_params or np.inf))
+        return float(self.quality.loss(allowed, MOST_TOKENS).min()) * (1 + EXHAUSTED_WITHIN)
 
     def only(self, shapes: Sequence[Shape]) -> "Market":
         return replace(self, shapes=shapes, named=True)

@@ -28,9 +28,6 @@ from isocost.shapes.shape import DEFAULT_VOCAB
 USUAL_RATIO = 96
 """Width over layers, taken for a law's runs where they do not say."""
 
-EXHAUSTED_WITHIN = 0.001
-"""A corpus is used up at this share above the loss that endless compute gets from it."""
-
 _SMALLEST_USUAL_EMBEDDING = 2 * 32 * DEFAULT_VOCAB
 _BISECTIONS = 40
 
@@ -96,14 +93,6 @@ class Quality:
             log_params_lost=lost,
         )
 
-    @property
-    def exhausted_loss(self) -> float:
-        """The loss past which more compute on this corpus is wasted; 0 with no limit on it."""
-        if self.unique_tokens is None:
-            return 0.0
-        endless = self.loss(Learners(params=MOST_TOKENS), MOST_TOKENS)
-        return float(endless) * (1 + EXHAUSTED_WITHIN)
-
     def batch_ratio(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
         """The batch over the best batch for the run."""
         return batch_tokens / self.rate_law.batch_tokens(learners.non_embedding_params, tokens)
@@ -116,9 +105,11 @@ class Quality:
         if unique is not None and not self.law.models_repeats:
             params = discounted(params, PARAMS_PER_UNIQUE_TOKEN * unique, PARAM_REPEATS)
             tokens, unique = effective_tokens(tokens, unique), None
-        if self.law.models_shape:
-            return Points(params, tokens, unique, learners.width, learners.layers)
-        return Points(params, tokens, unique)
+        if not self.law.models_shape or learners.width is None:
+            return Points(params, tokens, unique)
+        # Surplus width and depth are worth no more than the surplus parameters that they hold.
+        kept = np.cbrt(params / learners.params)
+        return Points(params, tokens, unique, kept * learners.width, kept * learners.layers)
 
     def loss(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers = None) -> FloatArray:
         return self.law.loss(self.basis(learners, tokens, batch_tokens))

@@ -177,7 +177,8 @@ def refusal(unmet: UnmetError, request: Request, attempt: Attempt, *, named: boo
             "--context, a smaller model, another --stack or a GPU with more memory."
         )
     others = {
-        "the limits on serving": serves,
+        "--serve": request.served_tokens,
+        "the limits on serving": market.limits_serving,
         "--unique-tokens": request.unique_tokens,
         "--max-params": request.most_params,
         "the models named": named,

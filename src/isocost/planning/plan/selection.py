@@ -107,7 +107,7 @@ def _by_law(market: Market, request: Request) -> tuple[Search, Trials]:
         return loss_risk(plan), plan
 
     _, plan = with_reserve(request, solve)
-    enough = market.quality.exhausted_loss
+    enough = market.exhausted_loss(request.most_params)
     if request.goal == "loss" and plan.loss[0] < enough:
         return search, choose(search, replace(request, target_loss=enough)) or plan
     return search, plan
