@@ -10,7 +10,7 @@ import argparse
 import time
 from pathlib import Path
 
-from study_variants import example_with, plan_beyond, run_variant, with_check
+from study_variants import default_ladder, example_with, plan_beyond, run_variant, with_check
 
 from isocost.estimate import Estimate
 from isocost.units import SECONDS_PER_HOUR
@@ -30,10 +30,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--defaults", action="store_true")
     asked = parser.parse_args()
-    settings = example_with(seed=asked.seed)
-    if asked.defaults:
-        del settings["batch"], settings["schedule"], settings["sweep"]["size"]
-        settings["ladder"] = {"sizes": ["32x1", "32x2", "48x2", "48x3", "64x3"]}
+    settings = (default_ladder if asked.defaults else example_with)(seed=asked.seed)
 
     for call in ("first", "second"):
         started = time.perf_counter()

@@ -1,43 +1,64 @@
 """The default ladder against separate cosine runs with a rate sweep for each size.
 
-Each forecasts the same larger run, trained with its own recipe.
+Each forecasts the same larger run, trained with its own recipe. The cosine one takes its rate
+from a power law through the rates of its sizes.
 
-python benchmarks/study_economy.py FOLDER [--seed N]
+python benchmarks/study_economy.py FOLDER
 """
 
-import argparse
+import sys
 from pathlib import Path
 
-from study_variants import example_with, plan_beyond, run_variant, with_check
+import numpy as np
+from study_variants import default_ladder, plan_beyond, run_variant, with_check
+
+import isocost
+from isocost.studies.result import StudyResult
+
+COSINE = {"kind": "cosine", "floor": 0.1}
+
+
+def show(name: str, ladder: StudyResult, params: float, tokens: float, loss: float) -> float:
+    """Returns the ladder's FLOPs."""
+    forecast = isocost.predict(ladder.fit, params=params, tokens=tokens).predictions[0].loss
+    flops = sum(part.flops for part in ladder.parts.values())
+    print(
+        f"{name}: {len(ladder.runs)} runs, {flops:.3g} FLOPs, of which "
+        f"{ladder.parts['sweep'].flops:.3g} tuning; forecast {forecast}, measured {loss:.4f}, "
+        f"miss {forecast.value / loss - 1:+.1%}",
+        flush=True,
+    )
+    return flops
+
+
+def extrapolated_rate(ladder: StudyResult, params: float) -> float:
+    tuned = {run.params: run.lr for run in ladder.runs if run.role == "main"}
+    line = np.polyfit(*np.log(list(tuned.items())).T, 1)
+    return float(f"{np.exp(np.polyval(line, np.log(params))):.3g}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=1)
-    asked = parser.parse_args()
-    ladders = {
-        "default": example_with(seed=asked.seed),
-        "separate": example_with(
-            seed=asked.seed,
-            schedule={"kind": "cosine", "floor": 0.1},
-            # The length that the default ladder is tuned at.
-            sweep={"each_size": True, "tokens": "1M"},
-        ),
-    }
-    plan, flops = None, {}
-    for name, settings in ladders.items():
-        ladder = run_variant(asked.folder / name, settings)
-        plan = plan or plan_beyond(asked.folder / name, ladder, settings)
-        flops[name] = sum(part.flops for part in ladder.parts.values())
-        (check,) = run_variant(asked.folder / name, with_check(settings, plan)).checks
-        print(
-            f"{name}: {len(ladder.runs)} runs, {flops[name]:.3g} FLOPs, of which "
-            f"{ladder.parts['sweep'].flops:.3g} tuning; {check.name} forecast {check.forecast_loss}"
-            f", measured {check.loss:.4f}, miss {check.forecast_loss.value / check.loss - 1:+.1%}",
-            flush=True,
-        )
-    print(f"default / separate FLOPs: {flops['default'] / flops['separate']:.2f}")
+    folder, settings = Path(sys.argv[1]), default_ladder()
+    default = run_variant(folder / "default", settings)
+    plan = plan_beyond(folder / "default", default, settings)
+    checked = with_check(settings, plan)
+    (check,) = run_variant(folder / "default", checked).checks
+    ours = show("default", default, plan.params, plan.tokens, check.loss)
+
+    separate = run_variant(
+        folder / "separate", default_ladder(schedule=COSINE, sweep={"each_size": True})
+    )
+    (cell,), rate = checked["ladder"]["checks"], extrapolated_rate(separate, plan.params)
+    print(f"rates {[each.rate for each in separate.rates]}, so {rate} for {cell}", flush=True)
+    final = default_ladder(
+        ladder={"sizes": [cell["size"]], "tokens": [cell["tokens"]]},
+        schedule=COSINE,
+        optimizer={"lr": rate},
+    )
+    del final["sweep"]
+    (run,) = run_variant(folder / "separate-final", final).runs
+    theirs = show("separate", separate, plan.params, plan.tokens, run.loss)
+    print(f"default / separate FLOPs: {ours / theirs:.2f}")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,14 @@ def example_with(**changes: Any) -> dict[str, Any]:
     return merged(read_settings(EXAMPLE), changes)
 
 
+def default_ladder(**changes: Any) -> dict[str, Any]:
+    """Larger than the example, with its lengths, batches, warm-ups and tuning size left open."""
+    settings = example_with()
+    del settings["batch"], settings["schedule"], settings["sweep"]["size"]
+    settings["ladder"] = {"sizes": ["32x1", "32x2", "48x2", "48x3", "64x3"]}
+    return merged(settings, changes)
+
+
 def plan_beyond(folder: Path, ladder: StudyResult, settings: dict[str, Any]) -> Any:
     """The plan for REACH times the compute of the ladder's largest run, on the same machine."""
     assert ladder.fit is not None
