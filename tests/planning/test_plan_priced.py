@@ -224,7 +224,7 @@ def test_money_is_not_spent_on_a_corpus_that_is_used_up():
 
 
 def test_width_and_depth_do_not_make_up_for_a_small_corpus():
-    assert isocost.plan(budget="200k", unique_tokens="1B", law="gemstones").params < 3e9
+    assert isocost.plan(budget="200k", unique_tokens="1B", law="gemstones").params < 5e9
 
 
 def test_flops_choose_the_best_model_that_is_allowed():

@@ -21,7 +21,11 @@ from isocost.laws.repeats import (
     effective_tokens,
 )
 from isocost.laws.scope import Family, UsualShape
-from isocost.planning.plan.shape_effect import log_params_lost, shape_at_ratio
+from isocost.planning.plan.shape_effect import (
+    WEIGHTS_PER_SQUARED_WIDTH,
+    log_params_lost,
+    shape_at_ratio,
+)
 from isocost.shapes.arrays import FloatArray, ShapeArrays
 from isocost.shapes.shape import DEFAULT_VOCAB
 
@@ -100,16 +104,21 @@ class Quality:
     def basis(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers = None) -> Points:
         """The plain runs of equal loss. With no `batch_tokens`, the batch is the best one."""
         params, unique = learners.params, self.unique_tokens
+        kept: Numbers = 1.0
+        has_shape = self.law.models_shape and learners.width is not None
         if batch_tokens is not None:
             tokens = tokens / token_overhead(self.batch_ratio(learners, tokens, batch_tokens))
         if unique is not None and not self.law.models_repeats:
-            params = discounted(params, PARAMS_PER_UNIQUE_TOKEN * unique, PARAM_REPEATS)
+            fed = PARAMS_PER_UNIQUE_TOKEN * unique
+            params = discounted(params, fed, PARAM_REPEATS)
             tokens, unique = effective_tokens(tokens, unique), None
-        if not self.law.models_shape or learners.width is None:
-            return Points(params, tokens, unique)
-        # Surplus width and depth are worth no more than the surplus parameters that they hold.
-        kept = np.cbrt(params / learners.params)
-        return Points(params, tokens, unique, kept * learners.width, kept * learners.layers)
+            if has_shape:
+                # Surplus width and depth are worth no more than the parameters that they hold.
+                blocks = WEIGHTS_PER_SQUARED_WIDTH * learners.width**2 * learners.layers
+                kept = np.cbrt(discounted(blocks, fed, PARAM_REPEATS) / blocks)
+        if has_shape:
+            return Points(params, tokens, unique, kept * learners.width, kept * learners.layers)
+        return Points(params, tokens, unique)
 
     def loss(self, learners: Learners, tokens: Numbers, batch_tokens: Numbers = None) -> FloatArray:
         return self.law.loss(self.basis(learners, tokens, batch_tokens))

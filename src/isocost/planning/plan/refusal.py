@@ -93,7 +93,11 @@ def _lowest_target(unmet: UnmetError, asked: Request) -> float | None:
     loss = unmet.least(
         lambda it: it.loss, target_loss=None, soonest=False, budget=aimed.budget or _UNLIMITED
     )
-    return loss and _rounded_up(loss * 1.0005 + asked.target_loss - aimed.target_loss, 4)
+    if loss is None:
+        return None
+    lowest = _rounded_up(loss * 1.0005 + asked.target_loss - aimed.target_loss, 4)
+    # The search can miss a loss that only a few shapes reach, so a target that failed is raised.
+    return lowest if lowest > asked.target_loss else _rounded_up(asked.target_loss * 1.005, 4)
 
 
 @dataclass(frozen=True)
@@ -174,7 +178,8 @@ def refusal(unmet: UnmetError, request: Request, attempt: Attempt, *, named: boo
     if not remedies and not unmet.search.trials(unmet.request).offers.tokens_per_s.any():
         return NoAnswerError(
             f"No layout fits in memory at a context of {market.context:,}. Choose a shorter "
-            "--context, a smaller model, another --stack or a GPU with more memory."
+            "--context, a smaller model, another --stack or a GPU with more memory"
+            f"{', and raise --gpus' if request.most_gpus else ''}."
         )
     others = {
         "--serve": request.served_tokens,

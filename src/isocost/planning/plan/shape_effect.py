@@ -26,12 +26,12 @@ _STUDY_GAP = 2.7909 - 2.7727
 _STUDY_GAP_SD = float(np.hypot(0.0018, 0.0021))
 _GEMSTONES_RESIDUAL_SD = 0.022
 
-_WEIGHTS_PER_SQUARED_WIDTH = 12
+WEIGHTS_PER_SQUARED_WIDTH = 12
 
 
 def shape_at_ratio(non_embedding_params: Any, ratio: Any) -> tuple[FloatArray, FloatArray]:
     """Width and layers, not rounded."""
-    width = np.cbrt(non_embedding_params * ratio / _WEIGHTS_PER_SQUARED_WIDTH)
+    width = np.cbrt(non_embedding_params * ratio / WEIGHTS_PER_SQUARED_WIDTH)
     return width, width / ratio
 
 
