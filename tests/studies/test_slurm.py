@@ -111,8 +111,8 @@ def test_on_slurm_two_tasks_are_requeued_and_outlive_their_launch(
 
     result = isocost.study(file, out=out)
     assert (result.status, len(earlier_jobs(out)), sittings(job)) == ("finished", 1, 2)
-    alone = isocost.study(study_file(ladder=LONG_RUN["ladder"]), out=tmp_path / "alone")
-    assert result.runs[0].loss == pytest.approx(alone.runs[0].loss, rel=0.01)
+    here = study_file(ladder=LONG_RUN["ladder"], machine={"gpus_per_run": 2})
+    assert result.runs[0].loss == isocost.study(here, out=tmp_path / "undisturbed").runs[0].loss
 
 
 @on_a_cluster

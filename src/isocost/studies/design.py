@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from isocost.errors import InputError, NoAnswerError
 from isocost.shapes.flops import textbook_flops
@@ -35,8 +36,9 @@ def _candidates(study: Study, machine: Machine, final: Cell) -> list[Rung]:
         lengths.append(2 * lengths[-1])
     most_flops = textbook_flops(params, final.tokens) / _LEAST_REACH
     head_dim, fewest_layers = _CPU_FAMILY if machine.is_cpu else _GPU_FAMILY
+    features: dict[str, Any] = {"head_dim": head_dim} | study.features
     shapes = [
-        make_shape(head_dim * layers, layers, **{"head_dim": head_dim} | study.features)
+        make_shape(head_dim * layers, layers, **features)
         for layers in _DEPTHS
         if layers >= fewest_layers
     ]
