@@ -296,3 +296,9 @@ def test_matching_another_run_is_surer_than_hitting_its_loss():
 def test_named_shapes_take_the_vocabulary_of_the_runs():
     plan = isocost.plan("example:ladder", model="96x3", tokens="9M", gpu="cpu", price=0.1)
     assert (plan.shape.vocab, plan.shape.tied) == (256, True)
+
+
+def test_serving_does_not_get_the_spot_price():
+    plan = isocost.plan(model="2048x16", tokens="40B", serve="1T", spot=True, price=1)
+    assert plan.price == 1 and plan.serving.price == plan.setup.gpu.price
+    assert plan.serving_cost.value == pytest.approx(1e12 * plan.serving.dollars_per_token)

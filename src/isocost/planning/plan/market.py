@@ -42,6 +42,11 @@ class Fleet:
         return self.setup.gpu
 
     @property
+    def serving_price(self) -> float:
+        """Serving cannot wait for spot GPUs, so it pays the listed price where there is one."""
+        return max(self.price, self.gpu.price or 0) if self.spot_node_hours else self.price
+
+    @property
     def textbook_flops_per_s(self) -> float:
         return TEXTBOOK_MFU * (self.setup.peak_flops or 1e12 * max(self.gpu.tflops.values()))
 
@@ -98,7 +103,9 @@ class Market:
     @cached_property
     def serving_dollars_by_fleet(self) -> FloatArray:
         """Dollars a served token, (fleets, shapes); infinite where a serving limit is broken."""
-        costs = (serving_costs(self.arrays, self.traffic, f.gpu, f.price) for f in self.fleets)
+        costs = (
+            serving_costs(self.arrays, self.traffic, f.gpu, f.serving_price) for f in self.fleets
+        )
         return np.array([each.dollars_per_token for each in costs])
 
     @cached_property

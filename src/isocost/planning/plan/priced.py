@@ -156,7 +156,7 @@ def priced_plan(
     serving = None
     if request.served_tokens or market.limits_serving:
         server = market.fleets[int(market.serving_dollars_by_fleet[:, offers.shape[0]].argmin())]
-        serving = serve(shape, market.traffic, server.gpu, server.price)
+        serving = serve(shape, market.traffic, server.gpu, server.serving_price)
         about_loss["assumptions"] += serving.assumptions
     alternatives = find_alternatives(search, chosen, knows_loss=rule is None)
     plan = PricedPlan(
