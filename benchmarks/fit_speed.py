@@ -81,9 +81,7 @@ def main() -> None:
     start = np.median(SAMPLE.log_loss) - np.array([0.5, 1.5, 1.5, 0, 0])
     start[3:] = 0.5
     ours = seconds(lambda: best_fit(SAMPLE, form), 30)
-    print(
-        f"One fit, with its search: {ours * 1e3:.1f} ms, {best_fit(SAMPLE, form)[2]:.6e}"
-    )
+    print(f"One fit, with its search: {ours * 1e3:.1f} ms, {best_fit(SAMPLE, form)[2]:.6e}")
     batch = seconds(lambda: fit_form(SAMPLE, form, REFITS), 3)
     words = ["fit", str(TABLE), "--form", "chinchilla", "--resamples", str(REFITS), "--json"]
     command = [sys.executable, "-m", "isocost", *words]
