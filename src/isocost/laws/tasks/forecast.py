@@ -152,5 +152,6 @@ def _budget(curve: AccuracyCurve, frontier: Frontier, score: float) -> Budget:
     return Budget(
         loss=estimate_from(loss, loss_draws),
         flops=estimate_from(flops, np.array(flops_draws)),
-        **{name: float(size) for name, size in run.items()},
+        params=float(run["params"]) if run else None,
+        tokens=float(run["tokens"]) if run else None,
     )

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from isocost.errors import InputError, unknown_name
-from isocost.runs.options import DataFrame
 from isocost.shapes.arrays import FloatArray
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from isocost.runs.run_table import RunTable
 
 
@@ -49,7 +50,7 @@ def read_scores(table: "RunTable", chance: float | None) -> list[Scores]:
     return [_scores(str(name), part, chance, in_percent) for name, part in by_task]
 
 
-def _scores(name: str, rows: DataFrame, chance: float | None, table_in_percent: bool) -> Scores:
+def _scores(name: str, rows: "DataFrame", chance: float | None, table_in_percent: bool) -> Scores:
     for column in ("accuracy", "chance"):
         if len(wrong := rows[(rows[column] < 0) | (rows[column] > 100)]):
             raise InputError(

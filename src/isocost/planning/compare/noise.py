@@ -30,7 +30,7 @@ class Noise:
         return Noise(self.variance[index], self.freedom[index])
 
     def margin(self, quantile: float = QUANTILES[1]) -> FloatArray:
-        return stdtrit(self.freedom, quantile) * np.sqrt(self.variance)
+        return np.asarray(stdtrit(self.freedom, quantile) * np.sqrt(self.variance), float)
 
 
 def noise_of_means(samples: Sequence[FloatArray], assumed_sd: FloatArray | float) -> Noise:

@@ -92,7 +92,7 @@ def _more(ratio: float, fewer: str = "less") -> str:
 
 
 def _bills_table(result: Comparison) -> Table:
-    shows = (format_count, format_hours, format_dollars)
+    shows: list[Callable[[float], str]] = [format_count, format_hours, format_dollars]
     rows = [
         [bill.name, *map(_bounded, (bill.tokens, bill.hours, bill.cost), shows)]
         for bill in result.shapes
