@@ -69,7 +69,7 @@ def test_a_study_takes_up_the_table(cli, tmp_path):
     advice = cli("next example:ladder --json -o", tmp_path / "next.csv").json["runs"]
     (tmp_path / "study.toml").write_text(
         '[ladder]\nsizes = "16x1"\ntokens = "1M"\nmore = "next.csv"\n'
-        '[optimizer]\nlr = 0.01\n[shape]\ntied = true'
+        "[optimizer]\nlr = 0.01\n[shape]\ntied = true"
     )
     taken = cli("study --dry-run --json", tmp_path / "study.toml").json["runs"][1:]
     for name in ("params", "tokens"):
