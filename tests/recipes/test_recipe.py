@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isocost.errors import InputError
-from isocost.recipes.recipe import Recipe, steps_for, tokens_per_step
+from isocost.recipes.recipe import Recipe
 from isocost.recipes.schedule import rate_factor
 from isocost.recipes.toml import make_recipe, read_recipe, recipe_toml
 from isocost.shapes.shape import make_shape
@@ -13,9 +13,9 @@ SMALL = Recipe(tokens=100 * 32 * 2048, shape=make_shape(64, 2))
 
 
 def test_a_batch_in_sequences_is_not_taken_for_tokens():
-    batch = tokens_per_step(1, 4096, 128, 7)
-    assert batch == 3_670_016
-    assert steps_for(816 * 10**9, batch) == 222_343
+    batch = {"sequences": 128 * 7, "micro_sequences": 1}
+    recipe = SMALL.changed(tokens=816 * 10**9, data={"context": 4096}, batch=batch)
+    assert (recipe.batch_tokens, recipe.steps) == (3_670_016, 222_343)
 
 
 def test_the_preset_is_the_published_study():

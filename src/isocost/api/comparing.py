@@ -6,7 +6,7 @@ from typing import Unpack
 from isocost.api.command import command
 from isocost.errors import InputError, flag
 from isocost.hardware.setup import ClusterOptions, make_setup
-from isocost.options import pick
+from isocost.options import pick, without_none
 from isocost.planning.compare.assumptions import assumptions, doubts, hourly_price
 from isocost.planning.compare.bills import compare_shapes, default_target
 from isocost.planning.compare.predicted import predicted_speeds
@@ -53,7 +53,7 @@ def compare(
     noise = parse_optional(seed_noise, "--seed-noise")
     gpus = None if gpus is None else parse_count(gpus, "--gpus")
     context = None if context is None else parse_count(context, "--context")
-    cluster = {k: v for k, v in pick(ClusterOptions, options).items() if v is not None}
+    cluster = without_none(pick(ClusterOptions, options))
     if speeds is None and gpu is None and "profile" not in cluster:
         raise InputError("Give measured --speeds, or a --gpu to predict them for.")
     if speeds is not None and (unused := cluster.keys() - {*CHOICES, "gpu_file"}):

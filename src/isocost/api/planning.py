@@ -15,7 +15,7 @@ from isocost.laws.load import load_law
 from isocost.laws.points import Points
 from isocost.laws.published import DEFAULT_LAW
 from isocost.laws.rates.law import STEP_LAW, RateLaw
-from isocost.options import given, pick
+from isocost.options import given, pick, without_none
 from isocost.planning.plan.cautions import run_warnings
 from isocost.planning.plan.launch import export_plan
 from isocost.planning.plan.options import SERVING_LIMITS, MarketOptions, PlanOptions, make_market
@@ -113,7 +113,7 @@ def _answer(
     law: Law | Allocator, rate_law: RateLaw, request: Request, options: PlanOptions
 ) -> Plan:
     # Among the cluster's options, False is a choice, as in --no-compiled.
-    cluster = {name: it for name, it in pick(ClusterOptions, options).items() if it is not None}
+    cluster = without_none(pick(ClusterOptions, options))
     asked = given(options).keys() | cluster.keys()
     on_gpus = bool(asked & {*_NEED_A_GPU, *MarketOptions.__annotations__})
     _refuse_idle_flags(request, asked, on_gpus=on_gpus)
@@ -156,7 +156,7 @@ def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> Plan:
     tables = [it for it in runs if not isinstance(it, str | Path) or Path(it) not in files]
     settings: Any = {name: value for file in files for name, value in _from_file(file).items()}
     tables += settings.pop("runs", [])
-    settings |= {name: value for name, value in options.items() if value is not None}
+    settings |= without_none(options)
     request = make_request(**pick(GoalOptions, settings))
     law, rate_law, notes = _read_law(tables, settings)
     answer = _answer(law, rate_law, request, settings)

@@ -16,7 +16,7 @@ from isocost.hardware.rates import FACTORS
 from isocost.hardware.setup import SettingOptions, SetupOptions
 from isocost.hardware.speed_table import SpeedTable, in_row
 from isocost.hardware.step import tokens_per_second
-from isocost.options import pick
+from isocost.options import pick, without_none
 
 MOST_GROUPS = 200
 
@@ -97,7 +97,7 @@ def _shared_settings(runs: Measurements, defaults: SetupOptions) -> dict[str, di
     """For each GPU, what all its rows state. Whoever timed both would train compiled."""
     stated_on: dict[str, list[dict[str, Any]]] = {}
     for row, index in zip(runs.rows, runs.setup_index, strict=True):
-        stated = {k: v for k, v in pick(SettingOptions, defaults).items() if v is not None}
+        stated = without_none(pick(SettingOptions, defaults))
         stated_on.setdefault(runs.setups[index].gpu.name, []).append(stated | dict(row.options))
     return {
         gpu: {k: v for k, v in rows[0].items() if all(row.get(k) == v for row in rows)}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import numpy as np
 
-from isocost.errors import unknown_name
+from isocost.errors import flag, unknown_name
 from isocost.hardware.columns import Numbers
 from isocost.units import parse_count
 
@@ -75,7 +75,7 @@ class Layout:
 
     def flags(self) -> str:
         """The flags that make `isocost speed` use this layout."""
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in vars(self).items())
+        return " ".join(f"{flag(name)} {value}" for name, value in vars(self).items())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from isocost.hardware.software import (
     make_software,
 )
 from isocost.hardware.workload import Workload
-from isocost.options import pick
+from isocost.options import pick, without_none
 from isocost.units import parse_count, parse_quantity
 
 DEFAULT_GPU = "h100"
@@ -158,7 +158,7 @@ def make_setup(**options: Unpack[SetupOptions]) -> Setup:
         gpu = profile.gpus[0] if profile else DEFAULT_GPU
     if isinstance(gpu, str):
         gpu = find_gpu(gpu, options.get("gpu_file"), extra=profile.devices if profile else ())
-    settings = {k: v for k, v in pick(SettingOptions, options).items() if v is not None}
+    settings = without_none(pick(SettingOptions, options))
     if profile:
         _check_same_device(gpu, profile)
         settings = (

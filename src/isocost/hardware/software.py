@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict, Unpack
 from isocost.errors import unknown_name
 from isocost.hardware.catalogue import Gpu, NumberFormat
 from isocost.hardware.layout import RECOMPUTES, SHARDINGS, Recompute, Sharding
+from isocost.options import without_none
 from isocost.shapes.shape import Shape
 from isocost.units import parse_count
 
@@ -221,7 +222,7 @@ def find_stack(name: str) -> Stack:
 
 
 def make_software(gpu: Gpu, **options: Unpack[SoftwareOptions]) -> Software:
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given: dict[str, Any] = without_none(options)
     stack = find_stack(given.get("stack", DEFAULT_STACK))
     on_cpu = gpu.family == "cpu"
     usual = "fp32" if on_cpu else "bf16" if "bf16" in gpu.tflops else "fp16"

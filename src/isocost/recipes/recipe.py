@@ -155,11 +155,6 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
-def tokens_per_step(micro_sequences: int, context: int, replicas: int, accumulations: int) -> int:
-    """A batch in tokens, from a batch as trainers' flags give it."""
-    return micro_sequences * context * replicas * accumulations
-
-
 def steps_for(tokens: int, batch_tokens: int) -> int:
     """Whole steps that cover `tokens`."""
     return -(-tokens // batch_tokens)

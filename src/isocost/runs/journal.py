@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from isocost.errors import InputError
 from isocost.files import FilePath, input_file, write_atomically
+from isocost.options import without_none
 from isocost.results import to_json
 from isocost.shapes.shape import Shape
 from isocost.stored import from_stored, stamped, validate
@@ -112,7 +113,7 @@ def read_journal(path: FilePath) -> Journal:
         while entries and entries[-1].step > entry.step:
             entries.pop()
         if entries and entries[-1].step == entry.step:
-            later = {name: it for name, it in asdict(entry).items() if it is not None}
+            later = without_none(asdict(entry))
             entry = JournalEntry(**{**asdict(entries.pop()), **later})
         entries.append(entry)
     return Journal(known, tuple(entries))

@@ -9,6 +9,8 @@ Convention = Literal["palm", "6n", "kaplan", "chinchilla", "causal"]
 DEFAULT_CONTEXT = 2048
 TRAINING_FLOPS_PER_WEIGHT = 6
 SERVING_FLOPS_PER_WEIGHT = 2
+TEXTBOOK_MFU = 0.4
+"""The utilisation that a budget on the back of an envelope assumes."""
 
 CONVENTIONS: dict[Convention, str] = {
     "palm": "6 per matmul weight, plus the full attention square",

@@ -11,11 +11,11 @@ from isocost.estimate import Estimate
 from isocost.hardware.catalogue import mfu
 from isocost.planning.compare.curves import READABLE_SHARE, ShapeCurves, loss_all_reach
 from isocost.planning.compare.race import Race, race_by_final_loss, race_to
-from isocost.planning.compare.records import ENVELOPE_MFU, Bill, Envelope, Gap, Standing
+from isocost.planning.compare.records import Bill, Envelope, Gap, Standing
 from isocost.planning.compare.result import Comparison
 from isocost.planning.compare.speeds import ShapeSpeed, Speeds
 from isocost.shapes.arrays import FloatArray
-from isocost.shapes.flops import flops_per_token, textbook_flops
+from isocost.shapes.flops import TEXTBOOK_MFU, flops_per_token, textbook_flops
 
 # Late enough to tell shapes apart, and ahead of any usual cooldown.
 DEFAULT_TARGET_SHARE = 2 / 3
@@ -138,7 +138,7 @@ def _bill(
     if shape.shape and speed.context and (shape.sizes_stated or speed.predicted):
         flops = flops_per_token(shape.shape, speed.context)
     if shape.params and peak_flops:
-        hoped = ENVELOPE_MFU * speed.gpus * peak_flops / textbook_flops(shape.params, 1)
+        hoped = TEXTBOOK_MFU * speed.gpus * peak_flops / textbook_flops(shape.params, 1)
         envelope = Envelope(hoped, hoped / speed.mean - 1, cost.value * speed.mean / hoped)
     crossings = (seed.crossings(np.array([target])) for seed in shape.seeds)
     return Bill(

@@ -9,6 +9,7 @@ from isocost.errors import InputError
 from isocost.files import FilePath
 from isocost.hardware.catalogue import load_catalogue, match_gpu
 from isocost.hardware.speed_table import SpeedRow, read_speeds
+from isocost.options import without_none
 from isocost.planning.compare.curves import ShapeCurves
 from isocost.planning.compare.speeds import ASSUMED_SPEED_NOISE, ShapeSpeed, Speeds
 from isocost.runs.options import TableSource
@@ -74,8 +75,7 @@ def measured_speeds(
 
 
 def _settings(row: SpeedRow) -> Row:
-    stated = {name: value for name, value in vars(row).items() if value is not None}
-    return {**stated, **row.options, **row.layout}
+    return {**without_none(vars(row)), **row.options, **row.layout}
 
 
 def _values(rows: Sequence[Row], column: str) -> list[str]:

@@ -6,8 +6,6 @@ from isocost.estimate import Estimate
 from isocost.planning.compare.curves import ShapeCurves
 from isocost.results import EVIDENCE
 
-ENVELOPE_MFU = 0.4
-
 
 @dataclass(frozen=True)
 class Envelope:

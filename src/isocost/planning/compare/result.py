@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import stdev
 
 from isocost.estimate import Estimate
-from isocost.planning.compare.records import ENVELOPE_MFU, Bill, Gap, Standing
+from isocost.planning.compare.records import Bill, Gap, Standing
 from isocost.results import Notes, Result, Summary, Table
+from isocost.shapes.flops import TEXTBOOK_MFU
 from isocost.units import format_count, format_dollars, format_hours, format_loss
 
 _ROWS_OF_RANGE = 9
@@ -151,7 +152,7 @@ def _envelope_table(bills: Sequence[Bill]) -> Table:
         for bill in bills
         if (guess := bill.envelope)
     ]
-    title = f"What 6N at {ENVELOPE_MFU:.0%} MFU would have said, for the same tokens"
+    title = f"What 6N at {TEXTBOOK_MFU:.0%} MFU would have said, for the same tokens"
     return Table(title, ["shape", "tokens/s", "which is", "cost"], rows)
 
 

@@ -12,10 +12,10 @@ from isocost.laws.law import Law
 from isocost.laws.points import Points
 from isocost.planning.next_runs.belief import Belief, belief_of
 from isocost.planning.next_runs.result import NextRun, NextRuns
-from isocost.planning.plan.market import TEXTBOOK_MFU, Fleet
+from isocost.planning.plan.market import Fleet
 from isocost.runs.run_table import RunTable
 from isocost.shapes.arrays import FloatArray
-from isocost.shapes.flops import textbook_flops
+from isocost.shapes.flops import TEXTBOOK_MFU, textbook_flops
 from isocost.units import SECONDS_PER_HOUR, format_dollars, format_scientific
 
 MOST_RUNS = 100

@@ -16,13 +16,12 @@ from isocost.laws.law import MOST_TOKENS
 from isocost.planning.plan.operations import Operations, operations
 from isocost.planning.plan.quality import Learners, Quality
 from isocost.shapes.arrays import FloatArray, ShapeArrays, stack_shapes, take_shapes
-from isocost.shapes.flops import flops_per_token
+from isocost.shapes.flops import TEXTBOOK_MFU, flops_per_token
 from isocost.shapes.shape import Shape
 from isocost.units import SECONDS_PER_HOUR
 
 Indices = NDArray[np.intp]
 
-TEXTBOOK_MFU = 0.4
 EXHAUSTED_WITHIN = 0.001
 """A corpus is used up at this share above the loss that endless compute gets from it."""
 

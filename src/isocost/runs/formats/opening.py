@@ -8,6 +8,7 @@ import pandas as pd
 
 from isocost.errors import InputError, unknown_name
 from isocost.files import input_file
+from isocost.options import without_none
 from isocost.runs.formats.binary import events_sheet, parquet_sheet, workbook_sheet
 from isocost.runs.formats.delimited import delimited_sheet
 from isocost.runs.formats.logs import log_format, log_sheet
@@ -84,5 +85,5 @@ def _journal_sheet(path: Path, name: str) -> Sheet:
             for key in ("seed", "context", "lr", "batch_tokens", "unique_tokens")
         },
     }
-    known = {key: value for key, value in stated.items() if value is not None}
+    known = without_none(stated)
     return sheet_of_frame(name, pd.DataFrame(logged | known), run=header.run, is_history=True)

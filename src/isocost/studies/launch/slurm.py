@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from isocost.errors import InputError, require_extra
+from isocost.options import without_none
 from isocost.studies.launch.jobs import Job, Margins, open_job
 from isocost.studies.launch.worker import Worker
 from isocost.studies.machine import Machine
@@ -104,7 +105,7 @@ class SlurmLauncher:
             "slurm_srun_args": ["--kill-on-bad-exit"],
             "slurm_additional_parameters": {"requeue": True} | slurm.sbatch,
         }
-        return {name: value for name, value in settings.items() if value is not None}
+        return without_none(settings)
 
     def start(self, job: Job) -> None:
         import submitit
