@@ -25,6 +25,17 @@ class Estimate:
             return Estimate(self.value * factor)
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
+    def inverted(self, amount: float) -> "Estimate":
+        """`amount` over this, such as the seconds that some tokens take at this speed."""
+        return Estimate(
+            *(amount / (end or self.value) for end in (self.value, self.high, self.low))
+        )
+
+    def plus(self, amount: float) -> "Estimate":
+        """With a known amount added."""
+        ends = (None if end is None else end + amount for end in (self.low, self.high))
+        return Estimate(self.value + amount, *ends)
+
     def format(self, show: Callable[[float], str] = format_count) -> str:
         """`72.3B (48B to 110B)`."""
         if self.low is None or self.high is None:

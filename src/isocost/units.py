@@ -78,6 +78,11 @@ def parse_count(quantity: Quantity, name: str) -> int:
     return int(number)
 
 
+def parse_optional_count(quantity: Quantity | None, name: str) -> int | None:
+    """`parse_count` for a setting that may be left out."""
+    return None if quantity is None else parse_count(quantity, name)
+
+
 def parse_hours(duration: str, name: str) -> float:
     """Hours in a duration such as `3w`, `10 days` or `36h`. A bare number is refused."""
     digits, exponent, suffix = _read_number(str(duration), name)

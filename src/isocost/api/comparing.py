@@ -13,7 +13,7 @@ from isocost.planning.compare.predicted import predicted_speeds
 from isocost.planning.compare.race import ASSUMED_LOSS_NOISE
 from isocost.planning.compare.result import Comparison
 from isocost.runs.options import ColumnOptions, RunSources, TableSource
-from isocost.units import Quantity, parse_count, parse_optional
+from isocost.units import Quantity, parse_optional, parse_optional_count
 
 
 class CompareOptions(ColumnOptions, ClusterOptions, total=False):
@@ -51,8 +51,8 @@ def compare(
 
     asked, price = parse_optional(target_loss, "--target-loss"), parse_optional(price, "--price")
     noise = parse_optional(seed_noise, "--seed-noise")
-    gpus = None if gpus is None else parse_count(gpus, "--gpus")
-    context = None if context is None else parse_count(context, "--context")
+    gpus = parse_optional_count(gpus, "--gpus")
+    context = parse_optional_count(context, "--context")
     cluster = without_none(pick(ClusterOptions, options))
     if speeds is None and gpu is None and "profile" not in cluster:
         raise InputError("Give measured --speeds, or a --gpu to predict them for.")

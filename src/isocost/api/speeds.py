@@ -25,7 +25,7 @@ from isocost.runs.options import TableSource
 from isocost.shapes.flops import DEFAULT_CONTEXT
 from isocost.shapes.named import Model, ShapeOptions, resolve_model
 from isocost.shapes.shape import Shape
-from isocost.units import Quantity, parse_count, parse_optional
+from isocost.units import Quantity, parse_count, parse_optional, parse_optional_count
 
 
 class SpeedOptions(SetupOptions, LayoutOptions, ShapeOptions, ServingOptions, total=False):
@@ -77,7 +77,7 @@ def speed(
         setup,
         gpus=stated_gpus(layout) if gpus is None else parse_count(gpus, "--gpus"),
         context=context,
-        global_batch=None if global_batch is None else parse_count(global_batch, "--global-batch"),
+        global_batch=parse_optional_count(global_batch, "--global-batch"),
         layout=layout,
         top=parse_count(top, "--top"),
         price=setup.gpu.hourly_price(hourly) if given(traffic) else hourly,

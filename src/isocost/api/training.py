@@ -22,7 +22,14 @@ from isocost.training.progress import progress_bar
 from isocost.training.speeds import Benchmark, MeasuredSpeed, speed_table_text
 from isocost.training.text import find_text
 from isocost.training.workloads import BenchOptions, StepOptions, bench_recipes
-from isocost.units import Quantity, format_count, format_loss, parse_count, parse_quantity
+from isocost.units import (
+    Quantity,
+    format_count,
+    format_loss,
+    parse_count,
+    parse_optional_count,
+    parse_quantity,
+)
 
 _BPE_VOCAB = 8192
 
@@ -65,7 +72,7 @@ def prepare(
         tokenizer=tokenizer,
         bpe_vocab=_BPE_VOCAB if vocab is None else parse_count(vocab, "--vocab"),
         held_out=held_out,
-        max_tokens=None if max_tokens is None else parse_count(max_tokens, "--max-tokens"),
+        max_tokens=parse_optional_count(max_tokens, "--max-tokens"),
     )
 
 
@@ -128,7 +135,7 @@ def bench(
     """
     require_extra("torch", extra="train", purpose="Timing a step")
     warmup = int(parse_quantity(warmup, "--warmup", allow_zero=True))
-    steps = None if steps is None else parse_count(steps, "--steps")
+    steps = parse_optional_count(steps, "--steps")
     repeats = parse_count(repeats, "--repeats")
     from isocost.training.devices import versions
     from isocost.training.timing import measure_speed

@@ -72,6 +72,11 @@ class Gpu:
             f"Choose a precision among {', '.join(self.tflops)}, or another GPU."
         )
 
+    @property
+    def mfu_peak_flops(self) -> float | None:
+        """The dense 16-bit peak that MFU is measured against, where there is one."""
+        return self.peak_flops() if self.peak_known else None
+
     def hourly_price(self, price: float | None = None) -> float:
         """The price that the user gave, or else the catalogue's."""
         chosen = self.price if price is None else price
@@ -140,7 +145,7 @@ def find_gpu(name: str, gpu_file: FilePath | None = None, *, extra: Iterable[Gpu
 def device_peak_flops(device_name: str) -> float | None:
     """Dense 16-bit FLOP/s for a name as CUDA reports it, or None where that is not known."""
     gpu = match_gpu(device_name, load_catalogue())
-    return gpu.peak_flops() if gpu and gpu.peak_known else None
+    return gpu.mfu_peak_flops if gpu else None
 
 
 def mfu(tokens_per_s: Any, flops_per_token: Any, gpus: Any, peak_flops: float | None) -> Any:

@@ -84,7 +84,7 @@ def speeds_of(candidates: Candidates, extra_log_sd: Numbers = 0) -> list[Speed]:
     step, peak_gb = total(seconds), total(memory)
     speed = work.global_batch * work.context / step
     reach = np.exp(Z_90 * np.hypot(setup.log_sd(work, layout), extra_log_sd))
-    utilisation = mfu(speed, work.flops_per_token, work.gpus, setup.peak_flops)
+    utilisation = mfu(speed, work.flops_per_token, work.gpus, setup.gpu.mfu_peak_flops)
     return [
         Speed(
             tokens_per_s=Estimate(

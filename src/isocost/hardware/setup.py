@@ -85,11 +85,6 @@ class Setup:
         return np.sqrt(systematic + scatter**2 * doubt.scatter_variance(work, sensitivity))
 
     @property
-    def peak_flops(self) -> float | None:
-        """The dense 16-bit peak that MFU is measured against, where there is one."""
-        return self.gpu.peak_flops() if self.gpu.peak_known else None
-
-    @property
     def is_calibrated(self) -> bool:
         return self.profile is not None and self.gpu.name in self.profile.gpus
 

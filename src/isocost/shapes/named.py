@@ -1,6 +1,7 @@
 """From what a user types for MODEL to a shape."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, Unpack
 
@@ -37,12 +38,18 @@ def shape_features(**options: Unpack[ShapeOptions]) -> dict[str, Any]:
     return features
 
 
+def typed_shape(text: str, features: Mapping[str, Any]) -> Shape | None:
+    """The shape of `WIDTHxLAYERS` or `WIDTHxLAYERSxFFN`, or None for other text."""
+    if not (match := WIDTH_BY_LAYERS.fullmatch(text)):
+        return None
+    sizes = {**features, "ffn": int(match[3])} if match[3] else features
+    return make_shape(int(match[1]), int(match[2]), **sizes)
+
+
 def resolve_model(model: Model, **options: Unpack[ShapeOptions]) -> Shape:
     features = shape_features(**options)
-    if isinstance(model, str) and (match := WIDTH_BY_LAYERS.fullmatch(model)):
-        if match[3]:
-            features["ffn"] = int(match[3])
-        return make_shape(int(match[1]), int(match[2]), **features)
+    if isinstance(model, str) and (shape := typed_shape(model, features)):
+        return shape
     if features:
         raise InputError(
             f"{model} fixes its own {', '.join(features)}. Drop those flags, or give the model "

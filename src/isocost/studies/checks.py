@@ -9,7 +9,7 @@ from isocost.hardware.profile import Profile
 from isocost.laws.law import Law
 from isocost.laws.points import Points
 from isocost.shapes.flops import textbook_flops
-from isocost.studies.machine import Machine, seconds_for
+from isocost.studies.machine import Machine
 from isocost.studies.tables import execution_of
 from isocost.studies.tasks import Task
 
@@ -44,5 +44,5 @@ def check_forecasts(
             loss=run.final_loss,
             forecast_loss=law.predict(point)[0],
             training_seconds=run.tokens_per_s and run.tokens / run.tokens_per_s,
-            forecast_seconds=seconds_for(run.tokens, speed.tokens_per_s) if speed else None,
+            forecast_seconds=speed.tokens_per_s.inverted(run.tokens) if speed else None,
         )

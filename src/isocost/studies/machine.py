@@ -18,7 +18,7 @@ from isocost.recipes.recipe import Recipe
 from isocost.studies.sections import MachineSettings
 from isocost.studies.study_file import Study
 from isocost.studies.tasks import Task, families, own_tokens
-from isocost.training.execution import loss_chunks
+from isocost.training.execution import loss_chunks, micro_batch_within
 from isocost.units import SECONDS_PER_HOUR
 
 CPU = "cpu"
@@ -75,7 +75,7 @@ class Machine:
         gpu, replicas = self.setup.gpu, gpus // (parallel.tensor * parallel.pipeline)
         share = recipe.batch.sequences // replicas
         asked = recipe.batch.micro_sequences or (share if self.is_cpu else None)
-        micro = asked and next(n for n in range(min(asked, share), 0, -1) if share % n == 0)
+        micro = asked and micro_batch_within(share, asked)
         # On a CPU it depends on the model, so what the profile measured decides.
         usual_precision = None if self.is_cpu else "bf16" if "bf16" in gpu.tflops else "fp32"
         setup = make_setup(
@@ -141,7 +141,7 @@ class Machine:
         if task.role == "bench":
             return Estimate(*[_BENCH_HOURS[self.is_cpu]] * 3)
         slowdown = operations(task.recipe.shape.total_params, task.gpus, self.setup.gpu).slowdown
-        return seconds_for(tokens, speed.tokens_per_s).scaled(float(slowdown) / SECONDS_PER_HOUR)
+        return speed.tokens_per_s.inverted(tokens).scaled(float(slowdown) / SECONDS_PER_HOUR)
 
     def hours(self, tasks: Sequence[Task]) -> dict[str, Estimate]:
         """By name, for the tasks whose speed is known. A family starts up once."""
@@ -151,18 +151,13 @@ class Machine:
                 if span := self.training_hours(task, tokens[task.name]):
                     compiles = task is family[0] or task.role == "bench"
                     start = self.start_up_hours(task) * compiles
-                    hours[task.name] = summed([span, Estimate(start, start, start)])
+                    hours[task.name] = span.plus(start)
         return hours
 
     def dollars(self, tasks: Sequence[Task]) -> float:
         """Predicted, on a machine with a price and a known speed."""
         hours = self.hours(tasks)
         return sum(hours[task.name].value * task.gpus for task in tasks) * (self.price or 0)
-
-
-def seconds_for(tokens: float, tokens_per_s: Estimate) -> Estimate:
-    speeds = (tokens_per_s.value, tokens_per_s.high, tokens_per_s.low)
-    return Estimate(*(tokens / (speed or tokens_per_s.value) for speed in speeds))
 
 
 def summed(estimates: Sequence[Estimate]) -> Estimate:

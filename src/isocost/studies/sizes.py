@@ -1,30 +1,26 @@
 """From a size in a study file to a shape, and from a shape to its batch."""
 
 import math
-import re
 from typing import Any
 
 import numpy as np
 
 from isocost.errors import InputError
 from isocost.laws.rates.law import STEP_LAW
+from isocost.shapes.named import typed_shape
 from isocost.shapes.shape import Shape, make_shape
 from isocost.shapes.solver import solve_shape
 from isocost.units import format_count, parse_quantity
 
 USUAL_TOKENS_PER_PARAM = 20
 
-_DIMENSIONS = re.compile(r"\s*(\d{1,9})\s*[xX×*]\s*(\d{1,9})\s*(?:[xX×*]\s*(\d{1,9})\s*)?")
 _SMALLEST_WIDTH, _FEWEST_BLOCK_PARAMS = 16, 3100
 _LARGEST_MISS = 1.3
 
 
 def named_shape(size: str, features: dict[str, Any]) -> Shape | None:
-    """The shape of WIDTHxLAYERS or WIDTHxLAYERSxFFN, or None for other text."""
-    if not (match := _DIMENSIONS.fullmatch(size)):
-        return None
-    width, layers, ffn = (int(each) if each else None for each in match.groups())
-    return make_shape(width or 0, layers or 0, ffn=ffn, **features)
+    """A study file may also write a shape as 256*4."""
+    return typed_shape(size.replace("*", "x"), features)
 
 
 def usual_ratio(block_params: float) -> float:

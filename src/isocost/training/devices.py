@@ -13,7 +13,7 @@ import torch
 
 from isocost.errors import InputError
 from isocost.recipes.recipe import Recipe
-from isocost.training.execution import Execution, loss_chunks
+from isocost.training.execution import Execution, loss_chunks, micro_batch_within
 from isocost.training.fp8 import FP8_MULTIPLE
 from isocost.training.world import World
 from isocost.units import BYTES_PER_GB, format_count
@@ -50,8 +50,7 @@ def _micro_sequences(recipe: Recipe, world: World) -> int:
         )
     # A pipeline idles unless it has several micro-batches for each stage.
     usual = share if world.stages == 1 else max(1, share // (4 * world.stages))
-    most = min(share, recipe.batch.micro_sequences or usual)
-    return next(size for size in range(most, 0, -1) if share % size == 0)
+    return micro_batch_within(share, recipe.batch.micro_sequences or usual)
 
 
 def plan_execution(recipe: Recipe, world: World) -> Execution:

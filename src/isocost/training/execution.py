@@ -36,3 +36,8 @@ class Execution:
     def describe(self) -> str:
         mode = ("compiled" if self.compiled else "eager") + ", CUDA graphs" * self.cuda_graphs
         return f"{self.devices} × {self.device_name}, {self.precision}, {mode}"
+
+
+def micro_batch_within(share: int, most: int) -> int:
+    """The most sequences, up to `most`, that divide a replica's share of a batch."""
+    return next(size for size in range(min(share, most), 0, -1) if share % size == 0)

@@ -62,7 +62,7 @@ class Speeds:
 
     @property
     def peak_flops(self) -> float | None:
-        return self.gpu.peak_flops() if self.gpu and self.gpu.peak_known else None
+        return self.gpu.mfu_peak_flops if self.gpu else None
 
     def noise(self) -> Noise:
         """Of timings alone: a prediction's error is mostly shared by all shapes."""

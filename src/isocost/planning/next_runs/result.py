@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from isocost.estimate import Estimate
 from isocost.results import Notes, Result, Summary, Table
+from isocost.runs.writing import csv_rows
 from isocost.units import format_count, format_dollars, format_loss, format_scientific
 
 
@@ -29,8 +30,8 @@ class NextRuns(Result):
     notes: tuple[str, ...]
 
     def table_text(self) -> str:
-        rows = (f"{run.params:.0f},{run.tokens:.0f}\n" for run in self.runs)
-        return "".join(["params,tokens\n", *rows])
+        rows = ((round(run.params), round(run.tokens)) for run in self.runs)
+        return csv_rows(("params", "tokens"), rows)
 
     def summary(self) -> Summary:
         first, last = self.runs[0], self.runs[-1]

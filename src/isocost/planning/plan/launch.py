@@ -4,7 +4,6 @@ import shlex
 from dataclasses import replace
 
 from isocost.errors import flag
-from isocost.estimate import Estimate
 from isocost.files import FilePath
 from isocost.hardware.prediction import Speed, predict_speed
 from isocost.hardware.search import fastest_layouts
@@ -89,8 +88,7 @@ def speed_command(
 def _stack_price(plan: PricedPlan, launch: Launch, speed: Speed) -> StackPrice:
     start_up = plan.hours_by_part["start-up"]
     token_hours = (plan.hours.value - start_up) * plan.tokens_per_s.value
-    speeds = speed.tokens_per_s.value, speed.tokens_per_s.high, speed.tokens_per_s.low
-    hours = Estimate(*(start_up + token_hours / each for each in speeds if each))
+    hours = speed.tokens_per_s.inverted(token_hours).plus(start_up)
     return StackPrice(
         stack=launch.setup.software.stack.name,
         layout=launch.layout,

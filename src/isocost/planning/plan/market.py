@@ -47,7 +47,7 @@ class Fleet:
 
     @property
     def textbook_flops_per_s(self) -> float:
-        return TEXTBOOK_MFU * (self.setup.peak_flops or 1e12 * max(self.gpu.tflops.values()))
+        return TEXTBOOK_MFU * (self.gpu.mfu_peak_flops or 1e12 * max(self.gpu.tflops.values()))
 
     def operations(self, params: Numbers, gpus: Numbers) -> Operations:
         return operations(params, gpus, self.gpu, self.spot_node_hours)

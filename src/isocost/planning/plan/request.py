@@ -11,6 +11,7 @@ from isocost.units import (
     parse_count,
     parse_hours,
     parse_optional,
+    parse_optional_count,
     parse_quantity,
 )
 
@@ -124,9 +125,9 @@ def make_request(**options: Unpack[GoalOptions]) -> Request:
         tokens=parse_optional(options.get("tokens"), "--tokens"),
         served_tokens=0 if serve is None else parse_quantity(serve, "--serve", allow_zero=True),
         deadline_hours=None if deadline is None else parse_hours(str(deadline), "--deadline"),
-        most_gpus=None if gpus is None else parse_count(gpus, "--gpus"),
+        most_gpus=parse_optional_count(gpus, "--gpus"),
         unique_tokens=parse_optional(options.get("unique_tokens"), "--unique-tokens"),
         most_params=parse_optional(options.get("max_params"), "--max-params"),
-        global_batch=None if batch is None else parse_count(batch, "--global-batch"),
+        global_batch=parse_optional_count(batch, "--global-batch"),
         confidence=confidence,
     )

@@ -20,6 +20,7 @@ from isocost.studies.launch.jobs import Job, open_job
 from isocost.studies.tasks import BENCH_TABLE, Task, run_place
 from isocost.training.corpus import open_corpus
 from isocost.training.folder import RunFolder
+from isocost.training.launcher import is_leader
 from isocost.training.speeds import speed_table_text
 
 _LONGEST_ALARM_SECONDS = 1e8
@@ -41,7 +42,7 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self.job, self.meter = job, replace(job.meter(), stopped=False)
-        self.leads = os.environ.get("RANK", "0") == "0"
+        self.leads = is_leader()
         self.asked_to_stop = False
         self._zero = time.monotonic() - self.meter.seconds - job.order.margins.launch
 
