@@ -83,3 +83,9 @@ def test_a_wrong_row_is_named(cells, phrase):
     with pytest.raises(isocost.InputError, match=phrase) as refusal:
         isocost.speed(table=pd.DataFrame([row, row | cells]))
     assert "row" in str(refusal.value)
+
+
+def test_a_row_named_by_a_number_is_not_taken_for_a_model(cli, tmp_path):
+    table = tmp_path / "speeds.csv"
+    table.write_text("name,gpu,gpus\n7,h100,8\n")
+    assert cli("speed --table", table).refused("row 2", "Give width and layers")

@@ -29,7 +29,7 @@ from isocost.hardware.step import tokens_per_second
 from isocost.hardware.workload import make_workload
 from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.flops import DEFAULT_CONTEXT
-from isocost.shapes.named import resolve_model
+from isocost.shapes.named import typed_shape
 from isocost.shapes.shape import Shape
 
 _ROWS_AT_ONCE = 25
@@ -50,8 +50,8 @@ class Configurations:
 def _shape(row: SpeedRow) -> Shape:
     if row.shape is not None:
         return row.shape
-    if row.shape_name and row.shape_name.lower().replace("x", "", 2).isdigit():
-        return resolve_model(row.shape_name)
+    if shape := typed_shape(row.shape_name or "", {}):
+        return shape
     raise InputError("There is no model. Give width and layers, or a shape such as 1024x32.")
 
 
