@@ -11,6 +11,7 @@ from pydantic import InstanceOf
 from isocost.errors import Diagnostic, NoAnswerError
 from isocost.estimate import QUANTILES, Estimate
 from isocost.laws.coefficients import CoefficientSamples, FormError, even_scores
+from isocost.laws.experts import BORROWED_EXPERTS, ExpertEffect
 from isocost.laws.forms import AnyForm, PowerLawForm
 from isocost.laws.repeats import (
     OVERFITTING,
@@ -20,6 +21,7 @@ from isocost.laws.repeats import (
 )
 from isocost.laws.solver import find_root
 from isocost.laws.variables import (
+    SPARSITY,
     Counting,
     Family,
     FittedRange,
@@ -80,6 +82,8 @@ class Law:
     error: FormError | None = None
     overfitting: Spread = 1.0
     """Multiplies the measured rise in loss of a large model that repeats a small corpus."""
+    experts: ExpertEffect | None = None
+    """What the law's own runs show of mixtures. With none, it borrows the effect."""
     warnings: tuple[Diagnostic, ...] = ()
     """What the reading, the audit and the backtest found. Every answer by this law shows them."""
 
@@ -96,6 +100,19 @@ class Law:
         return self.form.repeats
 
     @property
+    def has_seen_mixtures(self) -> bool:
+        return self.experts is not None
+
+    @property
+    def expert_effect(self) -> ExpertEffect:
+        return self.experts or BORROWED_EXPERTS
+
+    @property
+    def most_sparsity(self) -> float:
+        """The highest total over active parameters that the evidence covers."""
+        return self.expert_effect.most_sparsity
+
+    @property
     def floor(self) -> float:
         """The loss that endless parameters and tokens approach. Zero for a user's form."""
         return self.surface.first.get("E", 0.0) if isinstance(self.form, PowerLawForm) else 0.0
@@ -108,6 +125,11 @@ class Law:
     def params_of(self, shape: Dimensions[Any, Any]) -> Any:
         """The parameters of a shape, or of arrays of shapes, as this law counts them."""
         return count_params(shape, self.counting)
+
+    def sparsity_of(self, shape: Dimensions[Any, Any]) -> Any:
+        """Total over active parameters, as this law counts them."""
+        total = self.params_of(shape)
+        return total / (total - shape.idle_params)
 
     def usual_shape(self, params: FloatArray) -> dict[str, FloatArray]:
         """The width and layers that the fitted runs would have at these sizes."""
@@ -131,11 +153,15 @@ class Law:
         runs = self._variables(points)
         taken = self._as_the_form_takes(runs)
         draws = self.error.applied(self.draws, taken)
+        if np.any(runs.get(SPARSITY, 1) != 1):
+            drawn = self._as_the_form_takes(runs, len(draws))
+            draws = draws * (self.surface.loss(drawn)[0] / self.surface.loss(taken))
         if "unique_tokens" not in runs:
             return draws
         rise = borrowed = self._log_overfitting(runs)
         if not self.models_repeats:
-            borrowed = rise + np.log(self.surface.loss(taken) / self.surface.loss(runs))[0]
+            dense = self._as_dense(runs)
+            borrowed = rise + np.log(self.surface.loss(taken) / self.surface.loss(dense))[0]
         scores = even_scores(len(draws), _REPEATS_SCORE + 1)[-1].reshape(-1, *(1,) * rise.ndim)
         return draws * np.exp(rise + REPEATS_SPREAD * scores * borrowed)
 
@@ -189,10 +215,18 @@ class Law:
 
     def _log_overfitting(self, runs: Variables) -> FloatArray:
         shape = np.broadcast_shapes(*(each.shape for each in runs.values()))
-        return np.broadcast_to(self.overfitting * OVERFITTING.log_rise(runs), shape)
+        # Every expert can memorise, so a mixture is taken to overfit by its total size.
+        whole = {**runs, "params": runs["params"] * runs.get(SPARSITY, 1)}
+        return np.broadcast_to(self.overfitting * OVERFITTING.log_rise(whole), shape)
 
-    def _as_the_form_takes(self, runs: Variables) -> Variables:
-        return runs if self.models_repeats else on_fresh_data(runs)
+    def _as_dense(self, runs: Variables, draws: int = 0) -> Variables:
+        if SPARSITY not in runs or self.form.uses(SPARSITY):
+            return runs
+        return self.expert_effect.as_dense(runs, draws)
+
+    def _as_the_form_takes(self, runs: Variables, draws: int = 0) -> Variables:
+        dense = self._as_dense(runs, draws)
+        return dense if self.models_repeats else on_fresh_data(dense)
 
     def _variables(self, points: Points) -> Variables:
         runs = points.arrays()

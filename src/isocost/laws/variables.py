@@ -27,7 +27,9 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Spread = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Span = tuple[Positive, Positive]
 
-STANDARD_VARIABLES = ("params", "tokens", "unique_tokens", "width", "layers")
+SPARSITY = "expert_sparsity"
+"""Total over active parameters. Plain `sparsity` is left to users, whose forms may mean pruning."""
+STANDARD_VARIABLES = ("params", "tokens", "unique_tokens", "width", "layers", SPARSITY)
 """Every law takes these, by its own terms or by a borrowed effect."""
 WEIGHTS_PER_SQUARED_WIDTH = 12
 """In one layer of the usual transformer."""
@@ -50,6 +52,8 @@ def run_variables(runs: Variables, names: Iterable[str]) -> dict[str, FloatArray
             variables[name] = textbook_flops(runs["params"], runs["tokens"])
         elif name == "unique_tokens":
             variables[name] = np.minimum(runs.get(name, np.inf), runs["tokens"])
+        elif name == SPARSITY:
+            variables[name] = runs.get(name, np.ones(()))
         elif name == "active_params":
             variables[name] = runs.get(name, runs["params"])
         else:
@@ -59,7 +63,10 @@ def run_variables(runs: Variables, names: Iterable[str]) -> dict[str, FloatArray
 
 @dataclass(frozen=True)
 class Points:
-    """Numbers or arrays that broadcast together. `params` is counted as the law counts it."""
+    """Numbers or arrays that broadcast together.
+
+    `params` is counted as the law counts it, and leaves out a mixture's idle experts.
+    """
 
     params: ArrayLike
     tokens: ArrayLike
@@ -68,6 +75,8 @@ class Points:
     layers: ArrayLike | None = None
     others: Mapping[str, ArrayLike] = field(default_factory=dict)
     """Any further variables of the law's form, by name."""
+    expert_sparsity: ArrayLike | None = None
+    """(`params` + idle parameters) / `params`. A dense model has 1, or None."""
 
     @classmethod
     def of(cls, runs: Mapping[str, ArrayLike]) -> "Points":
