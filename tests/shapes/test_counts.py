@@ -107,3 +107,34 @@ def test_impossible_shapes_are_refused(cli):
     assert cli("count 1024x4 --context -1").refused("--context")
     with pytest.raises(isocost.InputError, match="Did you mean heads"):
         isocost.count("1024x4", haeds=4)
+
+
+def test_flags_give_qwen3_30b_a3b(cli):
+    sizes = "--heads 32 --kv-heads 4 --head-dim 128 --vocab 151936 --qk-norm"
+    counted = cli(f"count 2048x48 {sizes} --experts 128 --top-k 8 --expert-ffn 768 --json").json
+    assert (counted["params"]["total"], counted["active_params"]) == (30_532_122_624, 3_353_032_704)
+
+
+def test_a_mixture_s_sizes_have_defaults():
+    mixtral = isocost.count("4096x32x14336", kv_heads=8, vocab=32_000, experts=8)
+    assert mixtral.params.active == 12_879_925_248
+    sizes = {"experts": 256, "top_k": 8, "expert_ffn": 2048, "shared_ffn": 2048, "dense_layers": 3}
+    assert isocost.count("7168x61", **sizes).shape.dense_ffn == 18_432
+    assert isocost.count("7168x61", ffn=16_384, **sizes).shape.dense_ffn == 16_384
+
+
+@pytest.mark.parametrize("flag", ["--top-k", "--expert-ffn", "--shared-ffn", "--dense-layers"])
+def test_a_mixture_s_sizes_need_its_experts(cli, flag):
+    assert cli(f"count 1024x8 {flag} 4").refused(flag, "--experts")
+
+
+def test_impossible_mixtures_are_refused(cli):
+    assert cli("count 1024x8 --experts 4 --top-k 5").refused("top_k is 5")
+    assert cli("count 1024x8 --experts 4 --dense-layers 8").refused("dense_layers is 8")
+    assert cli("shapes 400M --experts 4 --shared-ffn 9000").refused("--shared-ffn")
+
+
+def test_mixtures_are_matched_on_the_weights_that_a_token_meets():
+    for each in isocost.match_shapes("400M", experts=16, top_k=4, shared_ffn=512).shapes:
+        active = each.params.blocks - each.shape.idle_params
+        assert (each.shape.experts, active) == (16, pytest.approx(400e6, rel=0.03))

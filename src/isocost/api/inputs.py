@@ -45,12 +45,13 @@ def match_shapes(
     """Find shapes with equal block parameters and different width/depth ratios.
 
     Args:
-        block_params: Weights in the attention and feed-forward matrices, such as 400M.
+        block_params: Attention and feed-forward weights that a token meets, such as 400M.
         ratios: Width divided by layers, one for each shape.
         context: Tokens in a sequence, for the FLOP count.
     """
-    if options.get("ffn") is not None:
-        raise messages.ffn_given_for_matched_shapes()
+    for name in ("ffn", "expert_ffn"):
+        if options.get(name) is not None:
+            raise messages.ffn_given_for_matched_shapes(name)
     if not ratios:
         raise messages.no_aspect_ratios()
     shapes = matched_shapes(

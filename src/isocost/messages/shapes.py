@@ -26,6 +26,16 @@ def top_k_out_of_range(top_k: int, experts: int) -> str:
 
 
 @input_error
+def size_needs_experts(name: str) -> str:
+    return f"{option(name)} is a size of a mixture of experts. Give {option('experts')} too."
+
+
+@input_error
+def no_layer_left_for_experts(dense_layers: int, layers: int) -> str:
+    return f"dense_layers is {dense_layers}. Give fewer than the {layers} layers of the mixture."
+
+
+@input_error
 def heads_do_not_divide_width(width: int, heads: int) -> str:
     return (
         f"Cannot split a width of {width} into {heads} heads. Choose heads that divide {width}, "
@@ -47,8 +57,16 @@ def block_params_label() -> str:
 
 
 @input_error
-def ffn_given_for_matched_shapes() -> str:
-    return f"The feed-forward width is what matches the shapes. Drop {option('ffn')}."
+def ffn_given_for_matched_shapes(name: str) -> str:
+    return f"The feed-forward width is what matches the shapes. Drop {option(name)}."
+
+
+@input_error
+def shared_experts_fill_matched_shape(shared_ffn: int, ffn: int) -> str:
+    return (
+        f"Shared experts of {shared_ffn:,} leave routed ones no room in a feed-forward of {ffn:,}. "
+        f"Give a smaller {option('shared_ffn')}."
+    )
 
 
 @input_error

@@ -22,6 +22,10 @@ Model = str | Path | Shape
 CONFIG_FILE = "config.json"
 WIDTH_BY_LAYERS = re.compile(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?")
 
+USUAL_TOP_K = 2
+
+# Each with the value that a dense model has.
+_MIXTURE_SIZES = {"top_k": 1, "expert_ffn": None, "shared_ffn": 0, "dense_layers": 0}
 _HUB_NAME = re.compile(
     r"(?P<site>https://huggingface\.co/)?(?P<name>\w[\w.-]{,95}/\w[\w.-]{,95})/?", re.A
 )
@@ -49,6 +53,11 @@ class ShapeOptions(TypedDict, total=False):
     tied: Annotated[bool, "Share the embedding with the output head."]
     plain_ffn: Annotated[bool, "Two feed-forward matrices in place of three gated ones."]
     qk_norm: Annotated[bool, "Normalise queries and keys."]
+    experts: Annotated[int | None, "Routed experts in a layer. Default: a dense model."]
+    top_k: Annotated[int | None, "Routed experts that a token visits. Default: 2."]
+    expert_ffn: Annotated[int | None, "Feed-forward width of one routed expert. Default: --ffn."]
+    shared_ffn: Annotated[int | None, "Summed width of the experts that every token visits."]
+    dense_layers: Annotated[int | None, "Leading layers with one feed-forward and no experts."]
 
 
 def resolve_model(model: Model, **options: Unpack[ShapeOptions]) -> Shape:
@@ -75,7 +84,17 @@ def typed_shape(text: str, features: Mapping[str, Any]) -> Shape | None:
     if not (match := WIDTH_BY_LAYERS.fullmatch(text)):
         return None
     sizes = {**features, "ffn": int(match[3])} if match[3] else features
-    return make_shape(int(match[1]), int(match[2]), **sizes)
+    return make_shape(int(match[1]), int(match[2]), **with_mixture_defaults(sizes))
+
+
+def with_mixture_defaults(features: Mapping[str, Any]) -> dict[str, Any]:
+    """Typed sizes with the usual top-k. Those that only a mixture has need its experts."""
+    if features.get("experts", 1) <= 1:
+        stray = [name for name, idle in _MIXTURE_SIZES.items() if features.get(name, idle) != idle]
+        if stray:
+            raise messages.size_needs_experts(stray[0])
+        return dict(features)
+    return {"top_k": USUAL_TOP_K, **features}
 
 
 def load_shape(model: FilePath) -> Shape:

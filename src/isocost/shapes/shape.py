@@ -198,6 +198,8 @@ class Shape(Dimensions[int, bool]):
             raise messages.kv_heads_do_not_divide(self.kv_heads, self.heads)
         if not 1 <= self.top_k <= self.experts:
             raise messages.top_k_out_of_range(self.top_k, self.experts)
+        if self.dense_layers >= self.layers and self.experts > 1:
+            raise messages.no_layer_left_for_experts(self.dense_layers, self.layers)
 
     @property
     def name(self) -> str:
@@ -205,11 +207,12 @@ class Shape(Dimensions[int, bool]):
 
     def to_dict(self) -> dict[str, Any]:
         """The main sizes, and any other that differs from its default."""
+        kept = ("gated", "tied", "dense_ffn") if self.dense_layers else ("gated", "tied")
         return {
             item.name: getattr(self, item.name)
             for item in fields(self)
             if item.name != "config"
-            and (getattr(self, item.name) != item.default or item.name in ("gated", "tied"))
+            and (getattr(self, item.name) != item.default or item.name in kept)
         }
 
     def describe(self) -> str:
@@ -243,6 +246,10 @@ def round_ffn(ffn: float) -> int:
     return max(step, round(ffn / step) * step)
 
 
+def usual_ffn(width: int, gated: bool) -> int:
+    return round_ffn(8 * width / 3) if gated else 4 * width
+
+
 def usual_heads(width: int, head_dim: int | None = None) -> int:
     usual = (128, 64, 32, 16, 8) if width >= 2048 else (64, 32, 16, 8)
     size = head_dim or next((each for each in usual if width % each == 0), width)
@@ -259,17 +266,28 @@ def make_shape(
     head_dim: int | None = None,
     vocab: int | None = None,
     gated: bool = True,
+    expert_ffn: int | None = None,
     **features: Any,
 ) -> Shape:
-    """A shape with the usual choice for each size left out. `features` are other `Shape` fields."""
+    """A shape with the usual choice for each size left out. `features` are other `Shape` fields.
+
+    With `expert_ffn`, `ffn` is the width of a mixture's dense layers and not of its experts.
+    Otherwise those layers are as wide as all the experts that a token visits.
+    """
     if heads is None:
         heads = usual_heads(width, head_dim)
     if head_dim is None:
         if heads < 1 or width % heads:
             raise messages.heads_do_not_divide_width(width, heads)
         head_dim = width // heads
+    if features.get("dense_layers") and features.get("experts", 1) > 1:
+        routed = features.get("top_k", 1) * (expert_ffn or ffn or usual_ffn(width, gated))
+        visited = routed + features.get("shared_ffn", 0)
+        features.setdefault("dense_ffn", ffn if ffn and expert_ffn else visited)
+    if expert_ffn is not None:
+        ffn = expert_ffn
     if ffn is None:
-        ffn = round_ffn(8 * width / 3) if gated else 4 * width
+        ffn = usual_ffn(width, gated)
     return Shape(
         width=width,
         layers=layers,

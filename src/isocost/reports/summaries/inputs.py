@@ -38,7 +38,8 @@ def count_summary(result: "ModelCount") -> Summary:
 
 
 def matched_shapes_summary(result: "MatchedShapes") -> Summary:
-    blocks = [each.params.blocks for each in result.shapes]
+    blocks = [each.params.blocks - each.shape.idle_params for each in result.shapes]
+    kind = "active block" if result.shapes[0].shape.experts > 1 else "block"
     rows = [
         (
             each.shape.describe(),
@@ -50,7 +51,7 @@ def matched_shapes_summary(result: "MatchedShapes") -> Summary:
     ]
     return Summary(
         f"{', '.join(each.shape.name for each in result.shapes)}: {format_count(blocks[0])} "
-        f"block parameters, matched to within {max(blocks) / min(blocks) - 1:.1%}.",
+        f"{kind} parameters, matched to within {max(blocks) / min(blocks) - 1:.1%}.",
         [Table("Shapes", ["shape", "blocks", "total", "FLOPs a token"], rows)],
     )
 
