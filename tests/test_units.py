@@ -32,6 +32,7 @@ def test_bad_quantities_name_the_setting(text):
 
 def test_durations_need_a_unit():
     assert [parse_hours(text, "x") for text in ("3w", "10 days", "90min")] == [504, 240, 1.5]
+    assert [parse_hours(text, "x") for text in ("Two weeks", " a  day", "an hour")] == [336, 24, 1]
     with pytest.raises(InputError, match="unit"):
         parse_hours("21", "--deadline")
 

@@ -37,6 +37,8 @@ _HOURS_IN = {
     **dict.fromkeys(("w", "wk", "week", "weeks"), 7 * 24.0),
     **dict.fromkeys(("mo", "month", "months"), 30 * 24.0),
 }
+_COUNT_WORDS = "one two three four five six seven eight nine ten eleven twelve"
+_IN_WORDS = {"a": 1, "an": 1} | {word: count for count, word in enumerate(_COUNT_WORDS.split(), 1)}
 _NUMBER = re.compile(r"([+-]?[\d.,]*\d\.?)(?:e([+-]?\d{1,3}))?([a-z]*)")
 _GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _FILLER = re.compile(r"[\s_$']")
@@ -89,7 +91,10 @@ def parse_optional_count(quantity: Quantity | None, name: str) -> int | None:
 
 
 def parse_hours(duration: str, name: str) -> float:
-    """Hours in a duration such as `3w`, `10 days` or `36h`. A bare number is refused."""
+    """Hours in a duration such as `3w`, `10 days` or `two weeks`. A bare number is refused."""
+    count, _, unit = str(duration).strip().lower().partition(" ")
+    if count in _IN_WORDS and unit.strip() in _HOURS_IN:
+        return _IN_WORDS[count] * _HOURS_IN[unit.strip()]
     digits, exponent, suffix = _read_number(str(duration), name)
     if suffix not in _HOURS_IN:
         raise messages.duration_without_unit(name, duration)

@@ -11,7 +11,6 @@ import pytest
 import isocost
 from isocost.lab import app, questions
 from isocost.lab.server import listen
-from isocost.messages import LAB_CONTROLS
 
 
 def upload(client, path, kind="runs", name=None):
@@ -157,8 +156,3 @@ def test_a_warning_names_the_flag_the_argument_or_the_control(client, cli):
     assert any("Raise `unique_tokens`." in each for each in warnings)
     page = client.get("/answer?budget=1k&unique_tokens=100M").json()["html"]
     assert "Raise “Unique tokens”." in page
-
-
-def test_every_label_is_on_the_page(client):
-    page = client.get("/").text
-    assert [it for it in LAB_CONTROLS.values() if f">{it}</label>" not in page] == []

@@ -131,3 +131,10 @@ def test_predicted_speeds_name_no_winner_by_a_small_lead():
     assert {bill.gpus for bill in result.shapes} == {4}
     table.loc[table["shape"] == "b", "layers"] = 12
     assert isocost.compare(table, gpu="h100", price=3).cheapest == "b"
+
+
+def test_timings_of_other_models_of_the_same_names_are_refused(clean):
+    curves = [curve(name).assign(width=1024, layers=12) for name in "ab"]
+    assert bills(*curves, speeds=SPEEDS.assign(width=1024, layers=12)) == clean
+    with pytest.raises(isocost.InputError, match="a is 32x8, but in the curves it is 1024x12"):
+        bills(*curves, speeds=SPEEDS.assign(width=32, layers=8))

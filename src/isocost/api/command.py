@@ -14,7 +14,7 @@ from itertools import permutations
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from isocost.api.parameters import (
     FILE_OPTIONS,
@@ -196,14 +196,10 @@ def _check_paths(name: str, call: BoundArguments, declared: Mapping[str, Declare
     inputs = [
         word
         for key, value in call.arguments.items()
-        if key not in options and any(map(_takes_paths, declared[key].types))
+        if key not in options and declared[key].takes_paths
         for word in _words(value)
     ]
     _check_outputs(name, outputs, inputs)
-
-
-def _takes_paths(hint: Any) -> bool:
-    return hint is Path or any(map(_takes_paths, get_args(hint)))
 
 
 def _check_outputs(

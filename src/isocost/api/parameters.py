@@ -63,6 +63,10 @@ class Declared:
         return tuple(it for it in names if it in CHOICES.get(self.parameter.name, names))
 
     @property
+    def takes_paths(self) -> bool:
+        return any(map(_holds_paths, self.types))
+
+    @property
     def full_help(self) -> str | None:
         if not (self.help and self.choices):
             return self.help
@@ -74,6 +78,10 @@ def _members(hint: Any) -> tuple[Any, ...]:
     if get_origin(hint) is Annotated:
         return _members(get_args(hint)[0])
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _holds_paths(hint: Any) -> bool:
+    return hint is Path or any(map(_holds_paths, get_args(hint)))
 
 
 def _help(hint: Any) -> str | None:

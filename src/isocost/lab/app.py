@@ -21,8 +21,8 @@ import isocost
 from isocost.errors import Diagnostic, IsocostError, worded_for
 from isocost.lab.questions import MOST_UPLOAD_BYTES, Kind, UploadStore, answer
 from isocost.laws.published import DEFAULT_LAW, PUBLISHED
-from isocost.messages import LAB_CONTROLS, unknown_name
-from isocost.messages import commands as messages
+from isocost.messages import control_label, unknown_name
+from isocost.messages import lab as messages
 from isocost.reports.report import page_script, page_style, templates
 
 # Any port, since an SSH tunnel may end on another. A name that only resolves to us is refused.
@@ -77,7 +77,7 @@ def _page(request: Request) -> Response:
     return HTMLResponse(
         page.render(
             uploads=request.state.uploads,
-            labels=LAB_CONTROLS,
+            labels=control_label,
             published=PUBLISHED,
             default_law=DEFAULT_LAW,
             gpus=[gpu.name for gpu in isocost.gpus().gpus],

@@ -21,7 +21,7 @@ import isocost
 from isocost.laws.fit_result import Fit
 from isocost.laws.law import Allocator, Law
 from isocost.laws.published import DEFAULT_LAW, PUBLISHED, load_law
-from isocost.messages import commands as messages
+from isocost.messages import lab as messages
 from isocost.messages import unknown_name
 from isocost.reports.report import Report
 from isocost.results import Result

@@ -5,7 +5,7 @@ import socket
 import webbrowser
 from threading import Thread
 
-from isocost.messages import commands as messages
+from isocost.messages import lab as messages
 
 _LOOPBACK = "127.0.0.1"
 _MOST_PORT = 65535

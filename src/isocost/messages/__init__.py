@@ -14,22 +14,26 @@ input_error, no_answer = refusal(InputError), refusal(NoAnswerError)
 LAB_CONTROLS = {
     "budget": "Dollars",
     "flops": "FLOPs, as 6ND",
-    "target_loss": "Target loss",
     "serve": "Tokens to serve",
-    "unique_tokens": "Unique tokens",
-    "gpu": "GPU",
-    "gpus": "GPUs",
-    "deadline": "Deadline",
     "price": "$ a GPU-hour",
-    "context": "Context",
-    "model": "Try a shape",
+    "internode_gbps_per_node": "Gbit/s a node",
     "law": "Plan by",
-    "runs": "Runs",
+    "overlay": "Draw beside it",
+    "pin": "Pinned plan",
     "curves": "Loss curves",
-    "speeds": "Speeds",
-    "compiled": "Compiled",
+    "by": "Group by",
+    "at": "Forecast at",
+    "params": "Parameters",
+    "tokens_per_step": "Tokens a step",
+    "lr": "Peak LR",
+    "dp": "Data parallel",
+    "tp": "Tensor parallel",
+    "pp": "Pipeline stages",
+    "cp": "Context parallel",
+    "ep": "Expert parallel",
 }
-"""The label of each of the lab's controls, on the page and in diagnostics."""
+"""The lab's controls whose labels are not their names."""
+_ACRONYMS = ("GPU", "GPUs", "GB", "FFN", "KV", "QK", "TP", "DP", "TTFT", "LR", "FLOPs")
 
 _FUNCTIONS = {"next": "next_runs", "runs": "read_runs", "shapes": "match_shapes"}
 
@@ -39,15 +43,24 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def control_label(name: str) -> str:
+    """What the lab calls a setting, on the page and in diagnostics."""
+    spelt = {word.lower(): word for word in _ACRONYMS}
+    words = " ".join(spelt.get(word, word) for word in name.split("_"))
+    return LAB_CONTROLS.get(name, words[:1].upper() + words[1:])
+
+
 @diagnostic
 def option(name: str, value: object = None) -> str:
     """A setting as the user would give it: `--gpu h100`, `gpu='h100'` or `“GPU” h100`."""
     interface = current_interface()
     if interface == "python":
         return f"`{name}`" if value is None else f"`{name}={value!r}`"
-    if interface == "lab" and name in LAB_CONTROLS:
-        label = f"“{LAB_CONTROLS[name]}”"
-        return label if value is None else f"{label} {value}"
+    if interface == "lab":
+        label = f"“{control_label(name)}”"
+        if value is None or value is True:
+            return label
+        return f"{label} {'no' if value is False else value}"
     if value is None or value is True:
         return flag(name)
     return flag(f"no_{name}") if value is False else f"{flag(name)} {value}"

@@ -90,6 +90,16 @@ def shape_not_timed(table: str, shape: str, timed: Sequence[str]) -> str:
 
 
 @input_error
+def timed_another_model(
+    table: str, shape: str, timed: Sequence[int], trained: Sequence[int]
+) -> str:
+    return (
+        f"In {table}, {shape} is {timed[0]}x{timed[1]}, but in the curves it is "
+        f"{trained[0]}x{trained[1]}. Give the {option('speeds')} of the models that were trained."
+    )
+
+
+@input_error
 def setting_not_timed(
     table: str, shape: str, setting: str, value: object, timed: Sequence[str]
 ) -> str:

@@ -34,7 +34,13 @@ from isocost.planning.compare.curves import (
 from isocost.runs.options import TableSource
 from isocost.runs.run_table import RunTable, last_rows, row_shape
 from isocost.shapes.arrays import FloatArray
-from isocost.shapes.shape import DEFAULT_CONTEXT, TEXTBOOK_MFU, flops_per_token, textbook_flops
+from isocost.shapes.shape import (
+    DEFAULT_CONTEXT,
+    TEXTBOOK_MFU,
+    Shape,
+    flops_per_token,
+    textbook_flops,
+)
 from isocost.units import SECONDS_PER_HOUR
 
 Settings = Mapping[Any, Any]
@@ -285,12 +291,22 @@ def _rows_of(shape: ShapeCurves, timed: Sequence[Row], chosen: Row, source: str)
         ]
     if not rows:
         raise messages.shape_not_timed(source, shape.name, _values(timed, "shape_name"))
+    if shape.shape:
+        _check_sizes(source, shape.name, shape.shape, rows)
     for column, value in chosen.items():
         if not (kept := [row for row in rows if row.get(column, value) == value]):
             found = _values(rows, column)
             raise messages.setting_not_timed(source, shape.name, column, value, found)
         rows = kept
     return [chosen | row for row in rows]
+
+
+def _check_sizes(source: str, name: str, trained: Shape, rows: Sequence[Row]) -> None:
+    """Names such as `deep` and `wide` recur from study to study."""
+    sizes = attrgetter("width", "layers")
+    for timed in (row["shape"] for row in rows if "shape" in row):
+        if sizes(timed) != sizes(trained):
+            raise messages.timed_another_model(source, name, sizes(timed), sizes(trained))
 
 
 def _fastest_layout(shape: ShapeCurves, rows: Sequence[Row]) -> list[Row]:
