@@ -57,7 +57,7 @@ def test_intervals_widen_with_distance_and_with_fewer_runs(sweep):
 
 def test_every_draw_falls_with_parameters_and_tokens(sweep):
     params, tokens = np.geomspace(1e5, 1e14, 19)[:, None], np.geomspace(1e6, 1e18, 25)
-    for law in (law_from(sweep(0.01)), PUBLISHED["besiroglu"]):
+    for law in (law_from(sweep(0.01)), PUBLISHED["besiroglu"], PUBLISHED["consensus"]):
         draws = law.loss_draws(Points(params, tokens))
         assert draws.shape == (400, 19, 25)
         assert (np.diff(draws, axis=1) <= 0).all()

@@ -41,9 +41,9 @@ def test_speed_and_predict_give_the_plans_own_figures(plan, cli):
     (row, *_) = cli(*shlex.split(plan.speed_command)[1:], "--json").json["rows"]
     assert row["tokens_per_s"] == pytest.approx(vars(plan.tokens_per_s))
     assert row["memory_gb"] == pytest.approx(plan.memory_gb)
-    (exact,) = isocost.predict("besiroglu", **plan.loss_basis).predictions
+    (exact,) = isocost.predict("consensus", **plan.loss_basis).predictions
     assert exact.loss.value == pytest.approx(plan.loss.value, rel=1e-9)
-    (plain,) = isocost.predict("besiroglu", params=plan.params, tokens=plan.tokens).predictions
+    (plain,) = isocost.predict("consensus", params=plan.params, tokens=plan.tokens).predictions
     assert plain.loss.value == pytest.approx(plan.loss.value, rel=0.005)
 
 
@@ -81,7 +81,8 @@ def test_more_money_never_gives_a_worse_loss():
 
 def test_more_serving_never_gives_a_larger_model():
     sizes = [
-        isocost.plan(target_loss=2.2, gpu="h100", serve=n).params for n in (0, 1e10, 1e11, 1e13)
+        isocost.plan(law="besiroglu", target_loss=2.2, gpu="h100", serve=n).params
+        for n in (0, 1e10, 1e11, 1e13)
     ]
     assert sizes == sorted(sizes, reverse=True) and sizes[-1] < sizes[0] / 2
 
@@ -240,7 +241,7 @@ def test_several_shapes_can_be_priced_for_one_length():
 
 def test_a_loss_that_differs_from_the_laws_is_explained():
     plan = isocost.plan(model="4096x2", budget="1k")
-    (plain,) = isocost.predict("besiroglu", params=plan.params, tokens=plan.tokens).predictions
+    (plain,) = isocost.predict("consensus", params=plan.params, tokens=plan.tokens).predictions
     assert any(f"the law gives {plain.loss.value:.4f}" in said for said in plan.assumptions)
     assert "ratio of 2048 is outside" in plan.warnings[0]
 

@@ -344,7 +344,9 @@ def test_a_named_model_is_shown_against_the_best_plan_for_its_loss(run):
 
 
 def test_regret_is_a_small_share_that_grows_past_the_evidence():
-    near, far = (isocost.plan(budget=it, deadline="1mo").regret for it in ("3k", "3M"))
+    near, far = (
+        isocost.plan(law="besiroglu", budget=it, deadline="1mo").regret for it in ("3k", "3M")
+    )
     assert 0 <= near.low <= near.value < near.high < far.high < 0.5
 
 

@@ -52,7 +52,7 @@ def test_a_flat_valley_is_given_as_a_range():
 
 
 def test_the_answer_names_its_corpus_and_its_extrapolation(cli):
-    said = " ".join(cli("plan --flops 1e25 --details").out.split())
+    said = " ".join(cli("plan --law besiroglu --flops 1e25 --details").out.split())
     assert "MassiveText" in said and "770 times the most compute" in said
 
 
@@ -84,9 +84,12 @@ def test_confidence_aims_below_the_target():
         ("--budget 1k --confidence 90", ["--confidence", "0.9"]),
         ("--budget 1k --route isoflop", ["--route", "runs"]),
         ("--tokens 1T", ["--model"]),
-        ("--target-loss 1.5", ["floor", "1.8172"]),
-        ("--target-loss 2.0 --max-params 1B", ["--max-params 1B", "2.17"]),
-        ("--target-loss 1.9 --confidence 0.9", ["90% chance", "1.9 ", "--confidence"]),
+        ("--law besiroglu --target-loss 1.5", ["floor", "1.8172"]),
+        ("--law besiroglu --target-loss 2.0 --max-params 1B", ["--max-params 1B", "2.17"]),
+        (
+            "--law besiroglu --target-loss 1.9 --confidence 0.9",
+            ["90% chance", "1.9 ", "--confidence"],
+        ),
         ("--flops 1e22 --confidence 0.9", ["--confidence", "--deadline"]),
         ("--budget 1k --utilisation 0.9", ["--utilisation", "--serve"]),
         ("--budget 1k --model 1024x32 --shapes 2048x8", ["--model and --shapes"]),

@@ -95,7 +95,7 @@ def test_the_rankings_differ_and_unreadable_targets_are_hatched(results):
 def test_the_plan_lies_on_its_charts(results):
     plan = results["textbook"]
     report = isocost.report(plan)
-    path, valley = layer(report, "plane", "best by besiroglu"), layer(report, "valley", "in FLOPs")
+    path, valley = layer(report, "plane", "best by consensus"), layer(report, "valley", "in FLOPs")
     tokens = np.exp(np.interp(np.log(plan.params), np.log(path.x), np.log(path.y)))
     assert tokens == pytest.approx(plan.tokens, rel=0.01)
     assert valley.x[np.nanargmin(valley.y)] == pytest.approx(plan.params, rel=0.01)

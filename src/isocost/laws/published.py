@@ -14,6 +14,7 @@ from isocost.laws.coefficients import (
     FormError,
     even_scores,
 )
+from isocost.laws.consensus import consensus_law
 from isocost.laws.forms import FORMS, Form
 from isocost.laws.law import Allocator, Law
 from isocost.laws.objective import PRIOR, Problem
@@ -23,7 +24,7 @@ from isocost.laws.variables import Family, FittedRange
 from isocost.messages import laws as messages
 from isocost.messages import unknown_name
 
-DEFAULT_LAW = "besiroglu"
+DEFAULT_LAW = "consensus"
 
 _FLOPS_PER_PF_DAY = 8.64e19
 _MASSIVE_TEXT = "MassiveText, with DeepMind's SentencePiece tokenizer"
@@ -169,6 +170,7 @@ def _gadre(name: str, corpus: str, floor: float, a: float, b: float, eta: float)
 
 
 _LAWS: tuple[Law | Allocator, ...] = (
+    consensus_law(),
     _besiroglu(),
     _chinchilla(
         "hoffmann",

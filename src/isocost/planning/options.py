@@ -92,7 +92,7 @@ class ModelOptions(_CandidateModelOptions, ShapeOptions, total=False):
 class LawOptions(TypedDict, total=False):
     """The law to plan by, or how to fit one to runs."""
 
-    law: Annotated[LawSource | None, "A published law or a file from `fit`. Default: besiroglu."]
+    law: Annotated[LawSource | None, "A published law or a file from `fit`. Default: consensus."]
     form: Annotated[
         FormName | AnyForm | None, "The form fitted to the runs. Default: the best forecaster."
     ]
