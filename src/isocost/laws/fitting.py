@@ -25,6 +25,7 @@ from isocost.laws.forecaster import FORECAST_FORMS, best_forecast_form, forecast
 from isocost.laws.forms import FORMS, AnyForm, Form, PowerLawForm
 from isocost.laws.law import Allocator, Law, UnknownBestSize, best_size, best_sizes, estimate_from
 from isocost.laws.objective import FunctionProblem
+from isocost.laws.recipe import recipe_of
 from isocost.laws.repeats import OVERFITTING, on_fresh_data
 from isocost.laws.routes import (
     AHEAD,
@@ -84,10 +85,12 @@ def fit_audited(
     repeats, sample = "unique_tokens" in sample.runs, as_fitted(sample, chosen)
     fitted = fit_sample(sample, chosen, resamples)
     law = law_of(fitted, sample)
+    recipe, about_recipe = recipe_of(audit.runs)
     law = replace(
         law,
         counting=counting,
         family=family_of(audit.runs, sample),
+        recipe=recipe,
         unknown_best_size=unknown_best_size(sample, chosen),
         fitted_range=replace(law.fitted_range, only=audit.only),
     )
@@ -98,7 +101,7 @@ def fit_audited(
     if law.unknown_best_size is None:
         law = _widened_to_isoflop(law, isoflop_curves(audit.runs, sample))
     tested = backtest(sample, chosen, _bare_law, with_chinchilla=with_chinchilla and not audit.only)
-    found = [*audit.warnings, *_fit_warnings(law, sample, audit, resamples)]
+    found = [*audit.warnings, *about_recipe, *_fit_warnings(law, sample, audit, resamples)]
     if repeats and "unique_tokens" not in sample.runs:
         found.append(messages.form_ignores_repeats(chosen.name))
     warnings = (*map(messages.in_the_runs, found), *(tested.warnings() if tested else ()))
@@ -251,11 +254,13 @@ def route_allocator(table: RunTable, route: Route, *, counting: Counting = "tota
         )
     else:
         raise unknown_name("route", route, ("isoflop", "envelope"))
+    recipe, about_recipe = recipe_of(audit.runs)
     return replace(
         allocator_through(route, optima, spread),
         counting=counting,
         frontier=law_of(forecast(optima, FORECAST_FORMS["forecaster"]), optima),
-        warnings=audit.warnings,
+        recipe=recipe,
+        warnings=(*audit.warnings, *about_recipe),
     )
 
 

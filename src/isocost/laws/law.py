@@ -13,6 +13,7 @@ from isocost.estimate import QUANTILES, Estimate
 from isocost.laws.coefficients import CoefficientSamples, FormError, even_scores
 from isocost.laws.experts import BORROWED_EXPERTS, ExpertEffect
 from isocost.laws.forms import AnyForm, PowerLawForm
+from isocost.laws.recipe import Recipe
 from isocost.laws.repeats import (
     OVERFITTING,
     PASSES_AS_GOOD_AS_FRESH,
@@ -74,6 +75,8 @@ class Law:
     fitted_range: FittedRange
     family: Family | None = None
     """What the fitted models had in common, where their shapes are known."""
+    recipe: Recipe | None = None
+    """How they were trained, where a study made them."""
     unknown_best_size: UnknownBestSize | None = None
     surface: CoefficientSamples
     """The form and its fitted coefficients."""
@@ -257,6 +260,7 @@ class Allocator:
     """Plausible pairs of scale and exponent."""
     frontier: Law | None = None
     """A law of the loss that holds along the best sizes, and nowhere else."""
+    recipe: Recipe | None = None
     warnings: tuple[Diagnostic, ...] = ()
 
     def params_for_flops(self, flops: ArrayLike) -> FloatArray:

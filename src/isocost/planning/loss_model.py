@@ -21,6 +21,7 @@ from isocost.errors import NoAnswerError
 from isocost.estimate import Estimate
 from isocost.laws.law import MOST_TOKENS, Law, estimate_from
 from isocost.laws.rates.law import LearningRateLaw, token_overhead
+from isocost.laws.recipe import Blocks, Recipe
 from isocost.laws.shape_effect import USUAL_RATIO, at_usual_shape, pooled_gap
 from isocost.laws.solver import find_root
 from isocost.laws.variables import Family, Points
@@ -54,6 +55,8 @@ class EffectiveSize:
     layers: Numbers = None
     log_params_lost: Numbers = 0.0
     """To shape. It is already taken off `params`."""
+    recipe_batch_tokens: Numbers = None
+    """The batch that a study's recipe gives these models."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class LossModel:
     unique_tokens: float | None = None
     tokens_so_far: float = 0
     """Those of a checkpoint that the run continues."""
+    recipe: Recipe | None = None
+    """That of the study behind the law, if the plan follows it."""
 
     def __post_init__(self) -> None:
         if self.law.fitted_range.only:
@@ -73,6 +78,10 @@ class LossModel:
     @property
     def family(self) -> Family:
         return self.law.family or Family()
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return self.recipe.blocks if self.recipe else None
 
     @property
     def usual_ratio(self) -> float:
@@ -98,6 +107,7 @@ class LossModel:
             width=shapes.width,
             layers=shapes.layers,
             log_params_lost=lost,
+            recipe_batch_tokens=self.recipe.batch_tokens(shapes) if self.recipe else None,
         )
 
     def batch_ratio(self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
@@ -105,10 +115,23 @@ class LossModel:
         in_all = tokens + self.tokens_so_far
         return batch_tokens / self.lr_law.batch_tokens(sizes.non_embedding_params, in_all)
 
+    def batch_overhead(
+        self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers
+    ) -> Numbers:
+        """Tokens at this batch, over those that the law's runs would need for the same loss.
+
+        A study's law already holds the cost of its own batch, and another earns no credit.
+        """
+        overhead = token_overhead(self.batch_ratio(sizes, tokens, batch_tokens))
+        if sizes.recipe_batch_tokens is None:
+            return overhead
+        own = token_overhead(self.batch_ratio(sizes, tokens, sizes.recipe_batch_tokens))
+        return np.maximum(overhead / own, 1)
+
     def basis(self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers = None) -> Points:
         """Runs of equal loss at the best batch. With no `batch_tokens`, these have it too."""
         if batch_tokens is not None:
-            tokens = tokens / token_overhead(self.batch_ratio(sizes, tokens, batch_tokens))
+            tokens = tokens / self.batch_overhead(sizes, tokens, batch_tokens)
         shape = (sizes.width, sizes.layers) if self.law.models_shape else ()
         return Points(sizes.params, tokens + self.tokens_so_far, self.unique_tokens, *shape)
 

@@ -32,6 +32,7 @@ from isocost.laws.shape_effect import with_usual_shape
 from isocost.laws.variables import Points, count_params
 from isocost.messages import flag, requests
 from isocost.messages import plans as messages
+from isocost.messages.recipes import law_has_no_recipe, recipe_set_aside
 from isocost.planning.bill import Bill
 from isocost.planning.checks import (
     basis_assumptions,
@@ -51,7 +52,7 @@ from isocost.planning.checks import (
     with_embedding,
 )
 from isocost.planning.exports.folder import export_plan
-from isocost.planning.exports.launch import as_priced, model_settings
+from isocost.planning.exports.launch import CORPUS_TO_SET, as_priced, model_settings
 from isocost.planning.layouts import fastest_speed
 from isocost.planning.loss_model import SOURCES, CostSamples, LossModel, LossSamples
 from isocost.planning.options import (
@@ -62,6 +63,12 @@ from isocost.planning.options import (
     make_search_space,
 )
 from isocost.planning.phases import PhaseSpeed, later_speeds, read_phases
+from isocost.planning.recipes import (
+    follow_recipe,
+    recipe_source,
+    recipe_warnings,
+    with_recipe_defaults,
+)
 from isocost.planning.regret import best_for_same_loss, budget_regret
 from isocost.planning.request import Request, RequestOptions, at_context, make_request
 from isocost.planning.result import Alternatives, PhasePrice, Plan, PricedPlan, TrainingView
@@ -94,8 +101,11 @@ def _answer(
     law: Law | Allocator, lr_law: LearningRateLaw, request: Request, options: PlanOptions
 ) -> Plan:
     # Among the cluster's options, False is a choice, as in compiled=False.
-    settings = without_none(pick(ClusterOptions, options))
-    asked = given(options).keys() | settings.keys()
+    asked = given(options).keys() | without_none(pick(ClusterOptions, options)).keys()
+    own_recipe = law.recipe
+    if options.get("recipe") and own_recipe is None:
+        raise law_has_no_recipe()
+    recipe = None if options.get("recipe") is False else own_recipe
     on_gpus = bool(asked & {*_NEED_A_GPU, *SearchSpaceOptions.__annotations__})
     _refuse_idle_settings(request, asked, on_gpus=on_gpus)
     rule = law if isinstance(law, Allocator) else None
@@ -109,19 +119,22 @@ def _answer(
     assert isinstance(law, Law)
     if "model" not in asked:
         require_best_size(law)
-    loss_model = LossModel(with_usual_shape(law), lr_law, request.unique_tokens)
+    loss_model = LossModel(with_usual_shape(law), lr_law, request.unique_tokens, recipe=recipe)
     if rule is None:
         request = _with_target(request, loss_model.law)
     if not on_gpus:
         return check_textbook(textbook_plan(loss_model, request), loss_model)
+    options = with_recipe_defaults(options, recipe) if recipe else options
     space = make_search_space(loss_model, options, request)
     request = at_context(request, space.context)
     if rule is None:
         check_tokens(space, request)
         check_models(space, request)
-    priced = _priced_plan(space, request, rule, settings)
+    priced = _priced_plan(space, request, rule, without_none(pick(ClusterOptions, options)))
+    if own_recipe and not recipe:
+        priced = replace(priced, warnings=(recipe_set_aside(), *priced.warnings))
     folder = options.get("export")
-    return priced if folder is None else export_plan(priced, folder)
+    return priced if folder is None else export_plan(priced, folder, recipe)
 
 
 def _read_law(
@@ -209,6 +222,9 @@ def _priced_plan(
     notes = [messages.loss_not_modelled(unmodelled)] if unmodelled else []
     notes += phase_caveats(request) if about_loss["loss"] else ()
     notes += loss_caveats(stated, shape, cluster.setup, knows_loss=knows_loss)
+    if recipe := stated.recipe:
+        batch_given = bool(request.global_batch or request.exact_gpus)
+        notes += recipe_warnings(config, recipe, batch_given=batch_given)
     timing = replace(request, soonest=chosen.request.soonest)
     about_loss["assumptions"] += tuple(cluster_assumptions(cluster, timing, space.context))
     about_loss["assumptions"] += tuple(bill_assumptions(bill, space.clusters))
@@ -436,8 +452,7 @@ def _planned_config(
     )
     config = RunConfig(
         shape=shape,
-        # Not the built-in corpus, on which a forgotten setting would spend the whole budget.
-        data=Data(corpus="corpus", unique_tokens=None if unique is None else int(unique)),
+        data=Data(corpus=CORPUS_TO_SET, unique_tokens=None if unique is None else int(unique)),
         phases=(phase,),
         optimizer=Optimizer(lr=lr),
         records=Records(checkpoint_minutes=60 * checkpoint_hours_apart),
@@ -449,13 +464,21 @@ def _planned_config(
         config = replace(
             config, rope_theta=model.rope_theta, norm_eps=model.rms_norm_eps, optimizer=optimizer
         )
-    return as_priced(config, setup, speed)
+    config, recipe = as_priced(config, setup, speed), plan.space.loss_model.recipe
+    return follow_recipe(config, recipe) if recipe else config
 
 
 def _training_view(config: RunConfig, plan: CostedCandidates) -> TrainingView:
     lr_law, phase = plan.space.loss_model.lr_law, config.phase
     params, tokens = float(plan.size.non_embedding_params[0]), float(plan.tokens[0])
     batch_tokens, in_all = phase.batch_tokens, tokens + plan.space.loss_model.tokens_so_far
+    recipe = plan.space.loss_model.recipe
+    extrapolation = lr_law.extrapolation(params, tokens, batch_tokens)
+    sources = [messages.planned_learning_rate_source(lr_law.name, lr_law.source, extrapolation)]
+    if recipe is None:
+        sources.append(messages.planned_warmup_source(WARMUP_SHARE, MOST_WARMUP_STEPS))
+    elif recipe.optimizer.name == config.optimizer.name:
+        sources = [recipe_source(config, recipe)]
     return TrainingView(
         global_batch=phase.global_batch,
         batch_tokens=batch_tokens,
@@ -463,13 +486,11 @@ def _training_view(config: RunConfig, plan: CostedCandidates) -> TrainingView:
         steps=phase.steps,
         warmup_steps=phase.warmup_steps,
         learning_rate=config.optimizer.lr,
+        optimizer=config.optimizer.name,
+        mup=config.mup,
+        schedule=phase.schedule,
         checkpoint_minutes=config.records.checkpoint_minutes,
-        sources=(
-            messages.planned_learning_rate_source(
-                lr_law.name, lr_law.source, lr_law.extrapolation(params, tokens, batch_tokens)
-            ),
-            messages.planned_warmup_source(WARMUP_SHARE, MOST_WARMUP_STEPS),
-        ),
+        sources=tuple(sources),
     )
 
 

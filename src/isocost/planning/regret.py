@@ -120,7 +120,11 @@ def best_for_same_loss(plan: CostedCandidates) -> Option:
     named = space.shapes[plan.candidates.shape[0]]
     lattice = replace(
         space,
-        shapes=shape_lattice(space.loss_model.family, {"vocab": named.vocab, "tied": named.tied}),
+        shapes=shape_lattice(
+            space.loss_model.family,
+            {"vocab": named.vocab, "tied": named.tied},
+            space.loss_model.blocks,
+        ),
         layout={},
         later_phases=[replace(it, layout={}, global_batch=None) for it in space.later_phases],
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from isocost.config.run_config import Parallelism, RunConfig
+from isocost.config.run_config import Mup, Parallelism, RunConfig, Schedule
 from isocost.errors import Diagnostic
 from isocost.estimate import Estimate
 from isocost.files import csv_rows
@@ -108,6 +108,9 @@ class TrainingView:
     steps: int
     warmup_steps: int
     learning_rate: float
+    optimizer: str
+    mup: Mup | None
+    schedule: Schedule
     checkpoint_minutes: float
     sources: tuple[Diagnostic, ...]
 

@@ -33,7 +33,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isocost.hardware.layout import stated_gpus
-from isocost.laws.rates.law import token_overhead
 from isocost.laws.shape_effect import USUAL_RATIO
 from isocost.planning.layouts import batch_multiple, batch_of_every_replica
 from isocost.planning.loss_model import EffectiveSize
@@ -46,6 +45,7 @@ from isocost.planning.search_space import (
     SearchSpace,
     batches_near,
     gpu_counts,
+    shared_evenly,
 )
 from isocost.shapes.arrays import FloatArray, Numbers, join, take
 from isocost.units import HOURS_PER_DAY
@@ -179,7 +179,12 @@ class CostedCandidates:
         """At a fixed length a poor batch costs loss, so its token overhead is charged instead."""
         if self.request.tokens is None:
             return self.dollars
-        return self.training_dollars * token_overhead(self.batch_ratio) + self.serving_dollars
+        overhead: Numbers = 1.0
+        if self.batch_tokens is not None:
+            overhead = self.space.loss_model.batch_overhead(
+                self.size, self.finite_tokens, self.batch_tokens
+            )
+        return self.training_dollars * overhead + self.serving_dollars
 
     @cached_property
     def objective(self) -> FloatArray:
@@ -199,7 +204,9 @@ class CostedCandidates:
             yield self.params / request.most_params
         # GPUs that must all be used take the batch that they need, and pay for it in loss.
         is_free = request.global_batch is None and not request.exact_gpus
-        if is_free and candidates.global_batch is not None:
+        if is_free and candidates.global_batch is not None and self.space.loss_model.recipe:
+            yield FEWEST_STEPS * self.batch_tokens / self.finite_tokens
+        elif is_free and candidates.global_batch is not None:
             yield np.where(candidates.global_batch > 1, self.batch_ratio / LARGEST_BATCH_RATIO, 0)
         if request.served_tokens or self.space.limits_serving:
             yield np.where(
@@ -268,7 +275,11 @@ class Search:
         if request.global_batch is None:
             layout, sequences = self.space.layout, 1 / _batch_ratio_of_one_sequence(rough)
             multiple = batch_multiple(layout, gpus)
-            batches = batches_near(sequences, multiple)
+            if rough.size.recipe_batch_tokens is None:
+                batches = batches_near(sequences, multiple)
+            else:
+                sequences = rough.size.recipe_batch_tokens / self.space.context
+                batches = shared_evenly(sequences, multiple)[:, None]
             if request.exact_gpus:
                 enough = np.maximum(sequences, batch_of_every_replica(layout, gpus) / 2)
                 batches = np.hstack([batches, batches_near(enough, multiple)])

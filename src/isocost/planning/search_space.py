@@ -20,6 +20,7 @@ from isocost.hardware.catalogue import Gpu
 from isocost.hardware.serving import ServingCosts, Traffic, cost_log_sd, serving_costs
 from isocost.hardware.setup import Setup
 from isocost.laws.law import MOST_TOKENS
+from isocost.laws.recipe import Blocks
 from isocost.laws.shape_effect import RATIOS_WITH_EVIDENCE
 from isocost.laws.variables import Family
 from isocost.messages import option
@@ -62,11 +63,16 @@ def _round_numbers(low: int, high: int, per_octave: int, least_step: int = 1) ->
     return numbers
 
 
-def _usual_shape(width: int, layers: int, features: dict[str, Any]) -> Shape | None:
+def _usual_shape(
+    width: int, layers: int, features: dict[str, Any], blocks: Blocks | None
+) -> Shape | None:
     """Llama 3's proportions, where `features` leave them open. None if those do not suit the width.
 
-    Attention is grouped, and the weights saved on keys and values go to the feed-forward.
+    Attention is grouped, and the weights saved on keys and values go to the feed-forward. A study's
+    `blocks` take the place of those proportions.
     """
+    if blocks:
+        features = blocks.features(width, features)
     heads, head_dim = features.get("heads"), features.get("head_dim")
     if heads and head_dim:
         suits = 1 <= heads * head_dim / width <= _MOST_QUERY_WIDTHS
@@ -75,16 +81,21 @@ def _usual_shape(width: int, layers: int, features: dict[str, Any]) -> Shape | N
     else:
         suits = width % (head_dim or 16) == 0
     ffn = features.get("ffn", 7 * width // 2 if features.get("gated", True) else 4 * width)
-    if not suits or not _FFN_WIDTHS[0] <= ffn / width <= _FFN_WIDTHS[1]:
+    if not suits or not (blocks or _FFN_WIDTHS[0] <= ffn / width <= _FFN_WIDTHS[1]):
         return None
     heads = heads or usual_heads(width, head_dim)
+    if blocks:
+        is_grouped = heads % features.get("kv_heads", 1) == 0
+        return make_shape(width, layers, **features) if is_grouped else None
     kv_heads = features.get("kv_heads", math.gcd(heads, 8, heads // 2 if heads <= 8 else 0))
     if heads % kv_heads:
         return None
     return make_shape(width, layers, **features | {"ffn": ffn, "kv_heads": kv_heads})
 
 
-def shape_lattice(family: Family, features: dict[str, Any]) -> list[Shape]:
+def shape_lattice(
+    family: Family, features: dict[str, Any], blocks: Blocks | None = None
+) -> list[Shape]:
     """Shapes with evidence behind them: the published studies', or the law's own runs."""
     sizes: dict[str, int] = {
         name: parse_count(features[name], option(name))
@@ -100,7 +111,7 @@ def shape_lattice(family: Family, features: dict[str, Any]) -> list[Shape]:
         for width in _round_numbers(*_WIDTHS, per_octave=4, least_step=16)
         for layers in depths
         if layers >= fewest_layers and lowest_ratio <= width / layers <= highest
-        if (shape := _usual_shape(width, layers, features | sizes))
+        if (shape := _usual_shape(width, layers, features | sizes, blocks))
     ]
     if not shapes:
         raise messages.sizes_suit_no_width(sizes)
@@ -128,6 +139,12 @@ def batches_near(sequences: FloatArray, multiple: FloatArray) -> FloatArray:
     """
     nearest = np.round(np.log2(sequences / multiple))
     return multiple[:, None] * 2 ** (np.maximum(nearest, 1)[:, None] + np.arange(-1, 3))
+
+
+def shared_evenly(sequences: FloatArray, multiple: FloatArray) -> FloatArray:
+    """`sequences` where replicas can share them, else the nearest `multiple` times a power of 2."""
+    nearest = multiple * 2 ** np.maximum(np.round(np.log2(sequences / multiple)), 0)
+    return np.where(sequences % multiple == 0, sequences, nearest)
 
 
 def shorter_runs(tokens: Numbers, unique_tokens: float) -> FloatArray:

@@ -314,6 +314,7 @@ RUN_COLUMNS = (
     ),
     Column("seed", aliases=_names("random_seed")),
     Column("shape", "text", _names("shape_name")),
+    Column("isocost_recipe", "text"),
     Column("diverged", "flag"),
     Column("finished", "flag"),
     Column("state", "text", _names("status")),

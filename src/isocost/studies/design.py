@@ -13,21 +13,20 @@ from typing import Any
 import numpy as np
 
 from isocost.arguments import parse_quantity
-from isocost.config.run_config import RunConfig, steps_for
+from isocost.config.run_config import RunConfig
 from isocost.errors import NoAnswerError
 from isocost.laws.rates.law import STEP_LAW
 from isocost.laws.rates.sweeps import best_of_sweep
+from isocost.laws.recipe import USUAL_TOKENS_PER_PARAM, usual_sequences, usual_warmup_steps
 from isocost.messages import studies as messages
 from isocost.runs.tables import Column, read_table
 from isocost.shapes.counts import matched_shapes, solve_shape
 from isocost.shapes.models import typed_shape
 from isocost.shapes.shape import Shape, make_shape, textbook_flops
 from isocost.studies.machine import Machine
-from isocost.studies.study_file import Cell, Comparison, Ladder, LrSweep, Study
+from isocost.studies.study_file import Cell, Comparison, FurtherRun, Ladder, LrSweep, Study
 from isocost.studies.tasks import Role, StudyState, Task, TunedLr, bench_place, run_place
 from isocost.units import format_count, format_scientific
-
-USUAL_TOKENS_PER_PARAM = 20
 
 _SMALLEST_WIDTH, _FEWEST_BLOCK_PARAMS = 16, 3100
 _LARGEST_MISS = 1.3
@@ -36,7 +35,6 @@ _MOST_RUNS = 2000
 _USUAL_LENGTHS = (5, 10, 20, 40)
 """In tokens a parameter."""
 
-_FEWEST_WARMUP_STEPS, _LONGEST_WARMUP_SHARE = 10, 0.25
 _SAME_SIZE = 0.1
 _SWEEP_RUN_SHARE = 0.04
 """Of the trunks' compute. Three such runs are about a tenth of the ladder's."""
@@ -84,7 +82,7 @@ class SweepGroup:
     templates: Sequence[RunTemplate]
 
 
-# Shapes and batch sizes
+# Shapes
 
 
 def named_shape(size: str, features: dict[str, Any]) -> Shape | None:
@@ -117,12 +115,6 @@ def size_label(shape: Shape) -> str:
     """Text that `named_shape` reads back."""
     usual = make_shape(shape.width, shape.layers, gated=shape.gated).ffn
     return shape.name if shape.ffn == usual else f"{shape.name}x{shape.ffn}"
-
-
-def usual_sequences(shape: Shape, tokens: float, context: int) -> int:
-    """The power of two nearest Step Law's optimal batch size, in sequences."""
-    best = STEP_LAW.batch_tokens(shape.non_embedding_params, tokens)
-    return 2 ** max(0, round(math.log2(best / context)))
 
 
 # A ladder
@@ -169,8 +161,8 @@ def _further_rungs(study: Study, ladder: Ladder, shapes: list[Shape]) -> Iterato
 
     columns = [Column(name, required=True) for name in ("params", "tokens")]
     for item in ladder.more:
-        if isinstance(item, Cell):
-            yield Rung(shape_of(item.size, study.features), item.tokens)
+        if isinstance(item, FurtherRun):
+            yield Rung(shape_of(item.size, study.features | item.features), item.tokens)
             continue
         table = read_table(study.path.parent / item, columns)
         for row in table.records():
@@ -178,7 +170,7 @@ def _further_rungs(study: Study, ladder: Ladder, shapes: list[Shape]) -> Iterato
                 raise messages.further_run_incomplete(table.name, row["row"])
             yield Rung(taken_up(row["params"]), math.ceil(row["tokens"]))
     for cell in ladder.checks:
-        yield Rung(shape_of(cell.size, study.features), cell.tokens, role="check")
+        yield Rung(shape_of(cell.size, study.features | cell.features), cell.tokens, role="check")
 
 
 def _template(study: Study, machine: Machine, rung: Rung, changes: dict[str, Any]) -> RunTemplate:
@@ -186,18 +178,14 @@ def _template(study: Study, machine: Machine, rung: Rung, changes: dict[str, Any
     shape, defaults = rung.shape, study.defaults
     sequences = defaults.phase.global_batch
     if not study.gives("batch", "sequences"):
-        usual_tokens = USUAL_TOKENS_PER_PARAM * shape.total_params
-        sequences = machine.whole_batch(
-            usual_sequences(shape, usual_tokens, defaults.phase.context)
-        )
+        usual_tokens = USUAL_TOKENS_PER_PARAM * shape.active_params
+        sequences = machine.whole_batch(int(usual_sequences(usual_tokens, defaults.phase.context)))
     batch_tokens = sequences * defaults.phase.context
     branches = defaults.phase.schedule.kind == "wsd"
     schedule = {}
-    if branches and not study.gives("schedule", "warmup", "warmup_steps"):
-        # Porian et al. (arXiv:2406.19146): warm up for as many tokens as there are parameters.
-        usual = max(_FEWEST_WARMUP_STEPS, steps_for(shape.total_params, batch_tokens))
-        longest = int(_LONGEST_WARMUP_SHARE * steps_for(rung.tokens, batch_tokens))
-        schedule = {"warmup_steps": min(usual, longest)}
+    if study.warms_up_by_size:
+        steps = usual_warmup_steps(shape.active_params, rung.tokens, batch_tokens)
+        schedule = {"warmup_steps": steps}
     label = size_label(shape)
     settings = {"batch": {"sequences": sequences}, "schedule": schedule} | changes
     name = f"{label}-{format_count(rung.tokens)}"
@@ -374,8 +362,7 @@ def _comparison_groups(study: Study, comparison: Comparison, machine: Machine) -
     tokens = study.make_config(next(iter(shapes.values()))).tokens
     sequences = defaults.phase.global_batch
     if not study.gives("batch", "sequences"):
-        usual = (usual_sequences(it, tokens, defaults.phase.context) for it in shapes.values())
-        sequences = machine.whole_batch(median_low(usual))
+        sequences = machine.whole_batch(int(usual_sequences(tokens, defaults.phase.context)))
 
     groups = []
     for name, shape in shapes.items():

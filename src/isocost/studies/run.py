@@ -10,6 +10,7 @@ from isocost.studies.design import TaskList, make_task_list, study_groups
 from isocost.studies.launch.scheduler import Launcher, Ledger, LocalLauncher, Scheduler, past_ledger
 from isocost.studies.launch.slurm import SlurmLauncher
 from isocost.studies.machine import Machine, summed
+from isocost.studies.recipe import study_recipe
 from isocost.studies.result import RunTotals, StudyResult, StudyRun, StudyStatus, TaskStatus
 from isocost.studies.study_file import Study
 from isocost.studies.tables import LAW, PROFILE, REPORT, check_forecasts, write_tables
@@ -45,7 +46,7 @@ def run_study(
         scheduler.run()
     finally:
         task_list = replan(scheduler.failures)
-        tables = write_tables(task_list.tasks, folder)
+        tables = write_tables(task_list.tasks, folder, study_recipe(study, task_list.tasks))
     if scheduler.failures and not tables:
         raise messages.no_study_run_finished(next(iter(scheduler.failures.values())))
     result = _result(study, machine, task_list, folder, scheduler.ledger, scheduler.failures)

@@ -114,6 +114,18 @@ class Cell(SettingsTable):
     tokens: Count
 
 
+class FurtherRun(Cell):
+    """Its attention may differ from the ladder's, as a planned model's can."""
+
+    heads: Count | None = None
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+
+    @property
+    def features(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"size", "tokens"}, exclude_none=True)
+
+
 class Ladder(SettingsTable):
     sizes: Several[Size] = ()
     tokens: Several[Count] = ()
@@ -127,9 +139,9 @@ class Ladder(SettingsTable):
     unique_tokens: Several[Count] = ()
     """Each run is trained on the whole corpus, and again on each of these that it would repeat."""
     seeds: Seeds | None = None
-    more: Several[Cell | str] = ()
+    more: Several[FurtherRun | str] = ()
     """Further runs, or tables of them such as `next` writes."""
-    checks: Several[Cell] = ()
+    checks: Several[FurtherRun] = ()
     """Runs that are kept out of the fit, and compared with its forecast."""
     final: Cell | None = None
     """The run that the ladder is for. With no `sizes`, the ladder is designed from this."""
@@ -246,6 +258,12 @@ class Study:
     def features(self) -> dict[str, Any]:
         """What all the shapes have in common, as arguments of `make_shape`."""
         return self.shared["shape"]
+
+    @property
+    def warms_up_by_size(self) -> bool:
+        """Whether a ladder's warm-ups are left to `usual_warmup_steps`."""
+        is_open = not self.gives("schedule", "warmup", "warmup_steps")
+        return is_open and self.defaults.phase.schedule.kind == "wsd"
 
     def gives(self, table: str, *names: str) -> bool:
         """Whether the file or its preset sets any of these keys in that table."""

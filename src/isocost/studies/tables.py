@@ -13,6 +13,7 @@ from isocost.estimate import Estimate
 from isocost.hardware.profile import Profile
 from isocost.laws.law import Law
 from isocost.laws.predictions import predict_losses
+from isocost.laws.recipe import RECIPE_COLUMN, Recipe
 from isocost.laws.variables import Asked, Points
 from isocost.runs.journal import read_journal
 from isocost.runs.tables import csv_text
@@ -129,15 +130,16 @@ def _text(rows: Sequence[Row]) -> str:
     return csv_text(frame.drop(columns=unused)) if rows else ""
 
 
-def write_tables(tasks: Sequence[Task], folder: Path) -> dict[str, Path]:
+def write_tables(tasks: Sequence[Task], folder: Path, recipe: Recipe | None) -> dict[str, Path]:
     """The tables that have rows, by name. An earlier table that would now be empty is removed."""
 
     def ended(role: Role) -> list[Ended]:
         return [(it, run) for it in tasks if it.role == role and (run := it.outcome(folder))]
 
     main = ended("main")
+    stated = {RECIPE_COLUMN: recipe and recipe.to_cell()}
     texts = {
-        RUNS: _text(_final_rows(main)),
+        RUNS: _text([row | stated for row in _final_rows(main)]),
         CURVES: _text(list(_curve_rows(main, folder))),
         SPEEDS: _speeds_text(tasks, main, folder),
         SWEEP: _text(_final_rows(ended("sweep"))),

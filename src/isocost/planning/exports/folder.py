@@ -13,12 +13,15 @@ from isocost.config.run_file import run_file_text
 from isocost.config.stacks import DEFAULT_STACK
 from isocost.errors import Diagnostic, NoAnswerError
 from isocost.files import FilePath, all_or_nothing, write_output
+from isocost.laws.recipe import Recipe
 from isocost.messages import exports as messages
 from isocost.messages import unknown_name
 from isocost.messages.prices import no_trainer_for_tpus
+from isocost.messages.recipes import config_json_lacks_mup
 from isocost.planning.bill import Bill, on_stack
 from isocost.planning.exports import megatron, torchtitan
 from isocost.planning.exports.launch import (
+    CORPUS_TO_SET,
     LLAMA_LIKE,
     Checkpoints,
     PricedRun,
@@ -119,9 +122,12 @@ def run_file(run: PricedRun) -> str:
         records={"validate_every": run.evaluation_steps},
     )
     start = "isocost" if layout.gpus == 1 else f"{run.torchrun()} -m isocost"
-    advice = (
-        f"It needs room for {_run_checkpoints(run)}. Add no [mup] table. "
-        "Set data.corpus to a folder from `isocost prepare`, then run:"
+    advice = f"It needs room for {_run_checkpoints(run)}. "
+    if not config.mup:
+        advice += "Add no [mup] table. "
+    has_corpus = config.data.corpus != CORPUS_TO_SET
+    advice += (
+        "Run:" if has_corpus else "Set data.corpus to a folder from `isocost prepare`, then run:"
     )
     return f"{run.header(advice, f'{start} train {RUN_FILE} --out run')}\n{run_file_text(config)}"
 
@@ -205,12 +211,18 @@ def export(
     return Exported(files, left_out, checkpoints)
 
 
-def export_plan(plan: PricedPlan, folder: FilePath) -> PricedPlan:
-    """Write each trainer's files for the same run, with the layout and price of its own stack."""
+def export_plan(plan: PricedPlan, folder: FilePath, recipe: Recipe | None = None) -> PricedPlan:
+    """Write each trainer's files for the same run, with the layout and price of its own stack.
+
+    `recipe` is the one that the plan follows. A trainer that cannot keep it gets no file.
+    """
     config, gpu = plan.config, plan.setup.gpu
     if gpu.family == "tpu":
         raise no_trainer_for_tpus(gpu.name)
-    planned = PricedRun(config=config, gpu=gpu, step_seconds=plan.speed.step_seconds)
+    by_recipe = recipe is not None and recipe.optimizer.name == config.optimizer.name
+    planned = PricedRun(
+        config=config, gpu=gpu, step_seconds=plan.speed.step_seconds, by_recipe=by_recipe
+    )
     # The other trainers' files are for AdamW, and are priced for it.
     priced = {
         each.stack: each
@@ -222,12 +234,16 @@ def export_plan(plan: PricedPlan, folder: FilePath) -> PricedPlan:
     priced |= {each.stack: each for each in bill.prices_on(others, plan.context)}
     prices = [priced[stack] for stack in TRAINERS if stack in priced]
     runs: dict[str, PricedRun | None] = dict.fromkeys(TRAINERS)
+    if by_recipe and (config.mup or config.optimizer.name != "adamw"):
+        # The others are given the run as it is, and say what they lack.
+        runs = dict.fromkeys(TRAINERS, planned) | {DEFAULT_STACK: None}
+        prices = [each for each in prices if each.stack == DEFAULT_STACK]
     for each in prices:
         its_config = as_priced(config, each.setup, each.speed)
-        runs[each.stack] = PricedRun(
-            config=its_config, gpu=gpu, step_seconds=each.speed.step_seconds
-        )
+        runs[each.stack] = replace(planned, config=its_config, step_seconds=each.speed.step_seconds)
     exported = export(folder, planned, runs)
     written = [each for each in prices if TRAINERS[each.stack].name in exported.files]
     warnings = (*plan.warnings, *planned.model.warnings)
+    if config.mup and _TOOLS["transformers"].name in exported.files:
+        warnings += (config_json_lacks_mup(),)
     return replace(plan, exported=exported, exported_prices=tuple(written), warnings=warnings)

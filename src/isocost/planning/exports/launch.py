@@ -22,8 +22,12 @@ from isocost.hardware.catalogue import Gpu
 from isocost.hardware.prediction import Speed
 from isocost.hardware.setup import Setup, describe_software
 from isocost.messages import exports as messages
+from isocost.messages.recipes import export_cannot_express
 from isocost.shapes.shape import Shape
 from isocost.units import format_count
+
+CORPUS_TO_SET = "corpus"
+"""Not the built-in corpus, on which a forgotten setting would spend the whole budget."""
 
 # The families that are plain pre-norm decoders, with the rms_norm_eps that transformers assumes.
 LLAMA_LIKE = {
@@ -140,10 +144,21 @@ class PricedRun:
     config: RunConfig
     gpu: Gpu
     step_seconds: float
+    by_recipe: bool = False
+    """Whether the optimizer and its learning rate are a study's, so that no other will do."""
 
     @cached_property
     def model(self) -> ModelSettings:
-        return model_settings(self.config.shape, self.config.phase.context)
+        config = self.config
+        model = model_settings(config.shape, config.phase.context)
+        if config.shape.config:
+            return model
+        return replace(
+            model,
+            rope_theta=config.rope_theta,
+            rms_norm_eps=config.norm_eps,
+            initializer_range=config.optimizer.init_std,
+        )
 
     @property
     def checkpoint_steps(self) -> int:
@@ -193,11 +208,14 @@ class PricedRun:
             # Our trainer picks its own, so they are no setting of the file.
             runtime = replace(runtime, loss_chunks=AUTO)
         software = describe_software(runtime, config.optimizer.name)
+        tuning = "The learning rate is for AdamW in the standard parametrisation."
+        if self.by_recipe:
+            tuning = "The optimizer, schedule and batch are the study's, as its law assumes."
         text = (
             f"Written by isocost plan: {config.shape.total_params:,} parameters on "
             f"{format_count(tokens)} tokens{repeats}. Priced for {layout.gpus} × "
             f"{self.gpu.name}, {layout.describe()}; {software}. "
-            f"The learning rate is for AdamW in the standard parametrisation. {advice}"
+            f"{tuning} {advice}"
         )
         lines = [*textwrap.wrap(text, 98, break_on_hyphens=False), f"  {command}"]
         return "".join(f"# {line}\n" for line in lines if line.strip())
@@ -247,6 +265,16 @@ def require_dense(run: PricedRun, *features: str) -> None:
         shown = value["rope_type"] if key == "rope_scaling" else value
         if key not in features:
             raise messages.trainer_cannot_keep(key, shown)
+
+
+def require_plain_adamw(run: PricedRun) -> None:
+    """The other trainers' files are for AdamW in the standard parametrisation."""
+    config = run.config
+    lacking = [config.optimizer.name] if config.optimizer.name != "adamw" else []
+    if config.mup:
+        lacking.append("μP")
+    if lacking:
+        raise export_cannot_express(lacking) if run.by_recipe else messages.export_needs_adamw()
 
 
 def require_trainable(run: PricedRun, *precisions: str) -> None:

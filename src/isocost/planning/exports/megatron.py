@@ -1,10 +1,12 @@
 """A plan as a script that starts Megatron-LM's pretrain_gpt.py, for release 0.21."""
 
 from isocost.messages import exports as messages
+from isocost.messages.recipes import export_cannot_express
 from isocost.planning.exports.launch import (
     Checkpoints,
     PricedRun,
     require_dense,
+    require_plain_adamw,
     require_trainable,
 )
 
@@ -87,6 +89,17 @@ def _model(run: PricedRun) -> Flags:
     }
 
 
+def _decay(run: PricedRun) -> Flags:
+    phase = run.config.phase
+    if phase.schedule.kind == "cosine":
+        return {"lr-decay-style": "cosine"}
+    return {
+        "lr-decay-style": "WSD",
+        "lr-wsd-decay-style": "linear",
+        "lr-wsd-decay-iters": phase.steps - phase.decay_start,
+    }
+
+
 def _optimization(run: PricedRun) -> Flags:
     config, optimizer = run.config, run.config.optimizer
     return {
@@ -96,9 +109,7 @@ def _optimization(run: PricedRun) -> Flags:
         "lr": optimizer.lr,
         "min-lr": optimizer.lr * config.phase.schedule.floor,
         "lr-warmup-iters": config.phase.warmup_steps,
-        "lr-decay-style": "WSD",
-        "lr-wsd-decay-style": "linear",
-        "lr-wsd-decay-iters": config.steps - config.phase.decay_start,
+        **_decay(run),
         "adam-beta1": optimizer.betas[0],
         "adam-beta2": optimizer.betas[1],
         "adam-eps": optimizer.eps,
@@ -143,7 +154,9 @@ def _layout(run: PricedRun) -> Flags:
 
 def _milestone_steps(run: PricedRun) -> int:
     """Megatron keeps the checkpoints at multiples of this, the fourth no later than the decay."""
-    saves = max(1, run.config.phase.decay_start // (_MILESTONES * run.checkpoint_steps))
+    phase = run.config.phase
+    steps = phase.steps if phase.schedule.kind == "cosine" else phase.decay_start
+    saves = max(1, steps // (_MILESTONES * run.checkpoint_steps))
     return saves * run.checkpoint_steps
 
 
@@ -175,10 +188,11 @@ def _files(run: PricedRun) -> Flags:
 
 def megatron_script(run: PricedRun) -> str:
     layout, shape = run.config.parallelism, run.config.shape
+    require_plain_adamw(run)
     require_dense(run, *_FEATURES)
     require_trainable(run, *_PRECISIONS)
-    if run.config.optimizer.name != "adamw":
-        raise messages.export_needs_adamw()
+    if run.config.optimizer.decay_all:
+        raise export_cannot_express(["weight decay on norm gains"])
     if layout.sharding == "hybrid":
         raise messages.export_not_set_up_for("hybrid sharding")
     is_fsdp = layout.sharding in _FSDP_STRATEGIES

@@ -8,6 +8,7 @@ from isocost.planning.exports.launch import (
     Checkpoints,
     PricedRun,
     require_dense,
+    require_plain_adamw,
     require_trainable,
 )
 
@@ -61,6 +62,7 @@ def _parallelism(run: PricedRun) -> dict[str, object]:
 def _settings(run: PricedRun) -> dict[str, object]:
     shape, config, optimizer = run.config.shape, run.config, run.config.optimizer
     sizes = ("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab", "tied", "qk_norm")
+    is_cosine = config.phase.schedule.kind == "cosine"
     return {
         **{name.upper(): getattr(shape, name) for name in sizes},
         "CONTEXT": run.config.phase.context,
@@ -71,11 +73,13 @@ def _settings(run: PricedRun) -> dict[str, object]:
         "ADAMW": {
             name: getattr(optimizer, name) for name in ("lr", "betas", "eps", "weight_decay")
         },
+        "NORM_AND_EMBEDDING_DECAY": optimizer.weight_decay if optimizer.decay_all else 0.0,
         "CLIP": optimizer.clip,
         "SCHEDULE": {
             "warmup_steps": config.phase.warmup_steps,
-            "decay_ratio": config.phase.schedule.cooldown,
-            "decay_type": "linear",
+            # With no ratio, the decay starts where the warm-up ends.
+            "decay_ratio": None if is_cosine else config.phase.schedule.cooldown,
+            "decay_type": "cosine" if is_cosine else "linear",
             "min_lr_factor": config.phase.schedule.floor,
         },
         "TRAINING": {
@@ -107,10 +111,9 @@ def _literal(value: object) -> str:
 
 def torchtitan_module(run: PricedRun) -> str:
     layout, shape = run.config.parallelism, run.config.shape
+    require_plain_adamw(run)
     require_dense(run, "rope_scaling")
     require_trainable(run, "bf16")
-    if run.config.optimizer.name != "adamw":
-        raise messages.export_needs_adamw()
     if not shape.gated:
         raise messages.trainer_needs_gated_ffn()
     if layout.sharding == "zero1" and layout.dp > 1:
