@@ -15,6 +15,7 @@ from isocost.hardware.serving import ServingOptions, make_traffic
 from isocost.hardware.setup import DEFAULT_GPU, ClusterOptions, Setup, make_setup
 from isocost.laws.forms import AnyForm, FormName
 from isocost.laws.published import LawSource
+from isocost.laws.recipe import Recipe
 from isocost.laws.variables import Counting
 from isocost.messages import option
 from isocost.messages import plans as messages
@@ -30,6 +31,7 @@ from isocost.shapes.models import (
     ShapeOptions,
     resolve_model,
     shape_features,
+    typed_shape,
 )
 from isocost.shapes.shape import Shape
 
@@ -101,6 +103,11 @@ class LawOptions(TypedDict, total=False):
         Literal["parametric", "isoflop", "envelope"] | None,
         "How the runs give the best size. Default: parametric.",
     ]
+    recipe: Annotated[
+        bool | None,
+        "Train as the study behind the law did: its optimizer, learning rate, μP, schedule, batch "
+        "and blocks. Default: where the law has a recipe.",
+    ]
 
 
 class SearchSpaceOptions(
@@ -129,11 +136,11 @@ def make_search_space(
         options.get("context"),
     )
     sizes: Any = {"vocab": family.vocab, "tied": family.tied} | given(pick(ShapeOptions, options))
-    named = _named_shapes(options, sizes)
+    named = _named_shapes(options, sizes, loss_model.recipe)
     # Serving in dollars cannot be added to training in GPU-hours.
     serves_apart = serving.get("serving_gpu") or serving.get("serving_price")
     space = SearchSpace(
-        shapes=named or shape_lattice(family, shape_features(**sizes)),
+        shapes=named or shape_lattice(family, shape_features(**sizes), loss_model.blocks),
         named=bool(named),
         clusters=_clusters(options, named, needs_price=bool(serves_apart) or not request.owns_gpus),
         loss_model=loss_model,
@@ -224,12 +231,23 @@ def _config_shape(model: Model, typed: ShapeOptions) -> Shape:
     return resolve_model(model, **others) if others else shape
 
 
-def _named_shapes(options: SearchSpaceOptions, sizes: ShapeOptions) -> list[Shape]:
+def _sized_shape(model: Model, sizes: ShapeOptions, recipe: Recipe | None) -> Shape:
+    """WIDTHxLAYERS, with a study's blocks where `sizes` leave them open."""
+    if recipe is None or not (match := WIDTH_BY_LAYERS.fullmatch(str(model))):
+        return resolve_model(model, **sizes)
+    shape = typed_shape(str(model), recipe.blocks.features(int(match[1]), shape_features(**sizes)))
+    assert shape is not None
+    return shape
+
+
+def _named_shapes(
+    options: SearchSpaceOptions, sizes: ShapeOptions, recipe: Recipe | None
+) -> list[Shape]:
     if options.get("model") is not None and options.get("shapes"):
         raise messages.plan_models_given_twice()
     typed = pick(ShapeOptions, options)
     shapes = [
-        resolve_model(model, **sizes)
+        _sized_shape(model, sizes, recipe)
         if WIDTH_BY_LAYERS.fullmatch(str(model))
         else _config_shape(model, typed)
         for model in _named_models(options)

@@ -49,9 +49,11 @@ def _outgrows_corpus(config: RunConfig, recipe: Recipe, passes: float = 1) -> bo
 
 def recipe_source(config: RunConfig, recipe: Recipe) -> Diagnostic:
     mup, schedule = config.mup, config.phase.schedule
-    base = mup and (
-        f"{mup.base_width}x{mup.base_layers}" if mup.base_layers else f"width {mup.base_width}"
-    )
+    base = None
+    if mup:
+        base = (
+            f"{mup.base_width}x{mup.base_layers}" if mup.base_layers else f"width {mup.base_width}"
+        )
     return messages.planned_by_recipe(
         config.optimizer.name,
         config.optimizer.lr,

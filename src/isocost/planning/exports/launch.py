@@ -270,7 +270,7 @@ def require_dense(run: PricedRun, *features: str) -> None:
 def require_plain_adamw(run: PricedRun) -> None:
     """The other trainers' files are for AdamW in the standard parametrisation."""
     config = run.config
-    lacking = [config.optimizer.name] if config.optimizer.name != "adamw" else []
+    lacking: list[str] = [config.optimizer.name] if config.optimizer.name != "adamw" else []
     if config.mup:
         lacking.append("μP")
     if lacking:
