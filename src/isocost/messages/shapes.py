@@ -75,6 +75,23 @@ def no_aspect_ratios() -> str:
     return f"No ratio was given. Give at least one, as in {example}."
 
 
+@diagnostic
+def recurrent_speed_is_a_guess(name: str, layers: int) -> str:
+    return (
+        f"The speed of {name} is a guess, and may lie outside its range: {layers} of its layers "
+        "have linear attention, a state-space model or a convolution, and no measurement behind "
+        "the speed model has. Time it before you rely on it."
+    )
+
+
+@diagnostic
+def irregular_speed_is_a_guess(name: str) -> str:
+    return (
+        f"The speed of {name} is a guess, and may lie outside its range: its layers are priced as "
+        "plain ones with the same FLOPs. Time it before you rely on it."
+    )
+
+
 # Finding a model
 
 

@@ -4,9 +4,10 @@ The counts use arithmetic alone, with no branches. They are exact integers for o
 the same code counts thousands of shapes at once in a `ShapeArrays`.
 """
 
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Generic, Literal, TypeVar
 
+from isocost.errors import Diagnostic
 from isocost.messages import shapes as messages
 
 Count = TypeVar("Count", bound=Any)
@@ -15,6 +16,9 @@ Convention = Literal["palm", "6n", "kaplan", "chinchilla", "causal"]
 
 DEFAULT_VOCAB = 50_304
 MAX_DIMENSION = 10_000_000
+_MOST_PARAMS = 10**15
+_IRREGULAR_SHARE = 0.1
+"""Of the block weights. With more than this outside the formulas, a speed is only a guess."""
 
 DEFAULT_CONTEXT = 2048
 TRAINING_FLOPS_PER_WEIGHT = 6
@@ -84,6 +88,29 @@ class Dimensions(Generic[Count, Flag]):
     """The part of `head_dim` that bypasses the compression."""
     latent_value_dim: Count = _ZERO
 
+    layers_without_attention: Count = _ZERO
+    """Layers that have no softmax attention."""
+    recurrent_layers: Count = _ZERO
+    """Layers with linear attention, a state-space model or a short convolution."""
+    state_size: Count = _ZERO
+    """Numbers that such a layer keeps for a sequence, whatever its length."""
+
+    # What an irregular model has beyond the formulas. Each is added to the property that it is
+    # named after, is summed over the layers, and may be negative.
+    extra_block_params: Count = _ZERO
+    extra_vector_params: Count = _ZERO
+    extra_embedding_params: Count = _ZERO
+    extra_idle_params: Count = _ZERO
+    extra_matmul_weights: Count = _ZERO
+    extra_full_score_width: Count = _ZERO
+    extra_window_score_width: Count = _ZERO
+    extra_full_cache_width: Count = _ZERO
+    extra_window_cache_width: Count = _ZERO
+
+    @property
+    def attention_layers(self) -> Count:
+        return self.layers - self.layers_without_attention
+
     @property
     def value_dim(self) -> Count:
         """Size of a value head."""
@@ -98,6 +125,39 @@ class Dimensions(Generic[Count, Flag]):
         """Numbers kept for each token and layer when serving."""
         plain = (self.kv_rank == 0) * 2 * self.kv_heads * self.head_dim
         return plain + self.kv_rank + self.rope_dim
+
+    @property
+    def full_score_width(self) -> Count:
+        """Multiplies of QKᵀ and AV for a query and a key, over the layers that see every key."""
+        each = self.heads * (self.head_dim + self.value_dim)
+        return (self.attention_layers - self.windowed_layers) * each + self.extra_full_score_width
+
+    @property
+    def window_score_width(self) -> Count:
+        """The same, over the layers that see only a window."""
+        each = self.heads * (self.head_dim + self.value_dim)
+        return self.windowed_layers * each + self.extra_window_score_width
+
+    @property
+    def full_cache_width(self) -> Count:
+        """Numbers kept for a token, over the layers that forget none."""
+        layers = self.attention_layers - self.windowed_layers
+        return layers * self.kv_cache_width + self.extra_full_cache_width
+
+    @property
+    def window_cache_width(self) -> Count:
+        """Numbers kept for a token until it leaves the window."""
+        return self.windowed_layers * self.kv_cache_width + self.extra_window_cache_width
+
+    @property
+    def state_numbers(self) -> Count:
+        """The part of a sequence's cache that does not grow with its length."""
+        return self.recurrent_layers * self.state_size
+
+    def kv_cache_numbers(self, length: Any) -> Any:
+        """Keys and values kept for a sequence of that many tokens, over all layers."""
+        in_window = length - (length > self.window) * (length - self.window)
+        return self.full_cache_width * length + self.window_cache_width * in_window
 
     @property
     def attention_weights(self) -> Count:
@@ -122,13 +182,15 @@ class Dimensions(Generic[Count, Flag]):
     def block_params(self) -> Count:
         """The attention and feed-forward matrices alone."""
         feed_forward = self.ffn_matrices * self.width * self.summed_ffn(self.experts)
-        return self.layers * self.attention_weights + feed_forward
+        return (
+            self.attention_layers * self.attention_weights + feed_forward + self.extra_block_params
+        )
 
     @property
     def idle_params(self) -> Count:
         """Weights of the experts that one token does not visit."""
         idle_ffn = self.summed_ffn(self.experts) - self.summed_ffn(self.top_k)
-        return self.ffn_matrices * self.width * idle_ffn
+        return self.ffn_matrices * self.width * idle_ffn + self.extra_idle_params
 
     @property
     def router_params(self) -> Count:
@@ -143,7 +205,8 @@ class Dimensions(Generic[Count, Flag]):
     @property
     def embedding_params(self) -> Count:
         """Input embedding, output head and learned positions."""
-        return (2 - self.tied) * self.head_weights + self.learned_positions * self.width
+        tables = (2 - self.tied) * self.head_weights + self.learned_positions * self.width
+        return tables + self.extra_embedding_params
 
     @property
     def vector_params(self) -> Count:
@@ -151,14 +214,15 @@ class Dimensions(Generic[Count, Flag]):
         norms = self.layers * self.norms_per_layer + (self.norms_per_layer > 0)
         qk_gains = 2 + self.qk_norm_spans_heads * (self.heads + self.kv_heads - 2)
         qkv_outputs = self.q_rank + (self.kv_rank == 0) * self.query_width + self.kv_cache_width
-        per_layer = (
+        attention = (
             self.qk_norm * qk_gains * self.head_dim
             + (self.q_rank + self.kv_rank)
             + self.qkv_bias * qkv_outputs
             + self.attention_output_bias * self.width
-            + self.ffn_bias * ((self.ffn_matrices - 1) * self.ffn + self.width)
         )
-        return norms * (1 + self.norm_bias) * self.width + self.layers * per_layer
+        feed_forward = self.ffn_bias * ((self.ffn_matrices - 1) * self.ffn + self.width)
+        in_layers = self.attention_layers * attention + self.layers * feed_forward
+        return norms * (1 + self.norm_bias) * self.width + in_layers + self.extra_vector_params
 
     @property
     def non_embedding_params(self) -> Count:
@@ -176,7 +240,18 @@ class Dimensions(Generic[Count, Flag]):
     @property
     def matmul_weights(self) -> Count:
         """Weights that each token is multiplied by. The embedding lookup is not among them."""
-        return self.block_params - self.idle_params + self.router_params + self.head_weights
+        in_layers = self.block_params - self.idle_params + self.router_params
+        return in_layers + self.head_weights + self.extra_matmul_weights
+
+
+def _range(item: Field[Any]) -> tuple[str, int, int]:
+    if item.name.startswith("extra_"):
+        return item.name, -_MOST_PARAMS, _MOST_PARAMS
+    most = _MOST_PARAMS if item.name == "state_size" else MAX_DIMENSION
+    return item.name, 1 if item.default is MISSING else 0, most
+
+
+_RANGES = [_range(item) for item in fields(Dimensions)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,11 +264,10 @@ class Shape(Dimensions[int, bool]):
     """That config as JSON, for the settings that change no count, such as `rope_theta`."""
 
     def __post_init__(self) -> None:
-        for item in fields(Dimensions):
-            least = 1 if item.default is MISSING else 0
-            size = getattr(self, item.name)
-            if not least <= size <= MAX_DIMENSION:
-                raise messages.dimension_out_of_range(item.name, size, least, MAX_DIMENSION)
+        for name, least, most in _RANGES:
+            size = getattr(self, name)
+            if not least <= size <= most:
+                raise messages.dimension_out_of_range(name, size, least, most)
         if self.heads % self.kv_heads:
             raise messages.kv_heads_do_not_divide(self.kv_heads, self.heads)
         if not 1 <= self.top_k <= self.experts:
@@ -204,6 +278,16 @@ class Shape(Dimensions[int, bool]):
     @property
     def name(self) -> str:
         return f"{self.width}x{self.layers}"
+
+    @property
+    def speed_warnings(self) -> tuple[Diagnostic, ...]:
+        """For any result that holds a speed: the models of speed were fitted to no such layers."""
+        if self.recurrent_layers:
+            return (messages.recurrent_speed_is_a_guess(self.name, self.recurrent_layers),)
+        irregular = abs(self.extra_block_params) + abs(self.extra_matmul_weights)
+        if self.extra_full_score_width or irregular > _IRREGULAR_SHARE * self.block_params:
+            return (messages.irregular_speed_is_a_guess(self.name),)
+        return ()
 
     def to_dict(self) -> dict[str, Any]:
         """The main sizes, and any other that differs from its default."""
@@ -218,18 +302,26 @@ class Shape(Dimensions[int, bool]):
     def describe(self) -> str:
         """The shape in words, for output that must show what was assumed."""
         grouped = f" ({self.kv_heads} key-value)" if self.kv_heads != self.heads else ""
-        parts = [f"{self.width} × {self.layers}", f"{self.heads} heads of {self.head_dim}{grouped}"]
+        parts = [f"{self.width} × {self.layers}"]
+        if self.recurrent_layers:
+            parts.append(f"{self.recurrent_layers} layers with a state of {self.state_size:,}")
+        if self.attention_layers:
+            where = f" in {self.attention_layers} layers" if self.layers_without_attention else ""
+            parts.append(f"{self.heads} heads of {self.head_dim}{grouped}{where}")
         if self.kv_rank:
             parts.append(f"latent attention of rank {self.kv_rank}")
         if self.windowed_layers:
             parts.append(f"window {self.window:,} in {self.windowed_layers} layers")
-        parts.append(f"{'gated' if self.gated else 'plain'} feed-forward {self.ffn}")
+        if self.dense_layers < self.layers:
+            parts.append(f"{'gated' if self.gated else 'plain'} feed-forward {self.ffn}")
         if self.experts > 1:
             parts.append(f"{self.top_k} of {self.experts} experts")
         if self.shared_ffn:
             parts.append(f"shared experts of {self.shared_ffn}")
-        if self.dense_layers:
+        if self.dense_layers and self.dense_ffn:
             parts.append(f"{self.dense_layers} dense layers of {self.dense_ffn}")
+        elif self.dense_layers:
+            parts.append(f"{self.dense_layers} layers without a feed-forward")
         parts.append(f"{'tied' if self.tied else 'untied'} vocabulary {self.vocab:,}")
         if self.caveat:
             parts.append(self.caveat)
@@ -311,13 +403,17 @@ def causal_keys_per_token(context: Count, window: Any = 0) -> Count:
 def attention_flops_per_token(shape: Dimensions[Count, Any], context: Any, *, causal: bool) -> Any:
     """Training FLOPs of QKᵀ and AV: 6 × heads × (head_dim + value_dim) × keys over all layers.
 
-    Sharing key-value heads does not shrink this.
+    Sharing key-value heads does not shrink this. A recurrent layer adds what it takes to write
+    and read each number of its state once; chunked kernels do somewhat more.
     """
-    keys = shape.layers * context
+    full, windowed = context, context
     if causal:
-        keys = (shape.layers - shape.windowed_layers) * causal_keys_per_token(context)
-        keys = keys + shape.windowed_layers * causal_keys_per_token(context, shape.window)
-    return TRAINING_FLOPS_PER_WEIGHT * shape.heads * (shape.head_dim + shape.value_dim) * keys
+        full, windowed = (
+            causal_keys_per_token(context),
+            causal_keys_per_token(context, shape.window),
+        )
+    multiplies = shape.full_score_width * full + shape.window_score_width * windowed
+    return TRAINING_FLOPS_PER_WEIGHT * (multiplies + 2 * shape.state_numbers)
 
 
 def flops_per_token(
@@ -335,7 +431,7 @@ def flops_per_token(
     attention = attention_flops_per_token(shape, context, causal=convention == "causal")
     flops = TRAINING_FLOPS_PER_WEIGHT * shape.matmul_weights + attention
     if convention == "chinchilla":
-        softmax = 9 * shape.layers * shape.heads * context
+        softmax = 9 * shape.attention_layers * shape.heads * context
         return flops + softmax + TRAINING_FLOPS_PER_WEIGHT * shape.head_weights
     return flops
 
