@@ -39,6 +39,15 @@ def config(corpus):
 
 
 @pytest.fixture(scope="session")
+def mixture(config):
+    """A dense layer, then two with shared experts and 2 of 8 routed ones."""
+    experts = {"experts": 8, "top_k": 2, "ffn": 16, "shared_ffn": 32}
+    return config.changed(
+        shape=experts | {"layers": 3, "dense_layers": 1, "dense_ffn": 64, "qk_norm": True}
+    )
+
+
+@pytest.fixture(scope="session")
 def trainer_for():
     from isocost.training.parallel_dims import init_parallel_dims
     from isocost.training.trainer import Trainer

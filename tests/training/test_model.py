@@ -10,6 +10,9 @@ from isocost.shapes.shape import make_shape
 from isocost.training.loss import SummedLoss
 from isocost.training.parallelize import block_groups, compile_model
 
+from .peers import peer_of
+
+MIXTURE = {"experts": 4, "top_k": 2, "ffn": 16, "shared_ffn": 16}
 VARIANTS = [
     {},
     {"tied": True},
@@ -44,38 +47,8 @@ def test_counted_parameters_and_flops_equal_pytorchs(
 
 
 def test_the_decoder_is_transformers_llama(config, trainer_for, rows):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = config.changed(shape=VARIANTS[3], optimizer={"init_std": 0.3})
-    trainer = trainer_for(config)
-    ours = {name: weight.detach() for name, weight in trainer.model.named_parameters()}
-    theirs = {"model.embed_tokens": ours["embedding"], "lm_head": ours["head"]}
-    theirs["model.norm"] = ours["norm.gain"]
-    for layer in range(2):
-        block = {name.removeprefix(f"blocks.{layer}."): it for name, it in ours.items()}
-        parts = block["attention.qkv.weight"].view(2, 4, 12, 32).split([2, 1, 1], 1)
-        weights = {
-            f"self_attn.{n}_proj": it.flatten(0, 2) for n, it in zip("qkv", parts, strict=True)
-        }
-        weights["self_attn.o_proj"] = block["attention.out.weight"]
-        weights["mlp.gate_proj"] = block["ffn.gate.weight"]
-        weights["mlp.up_proj"] = block["ffn.up.weight"]
-        weights["mlp.down_proj"] = block["ffn.out.weight"]
-        weights["input_layernorm"] = block["attention_norm.gain"]
-        weights["post_attention_layernorm"] = block["ffn_norm.gain"]
-        theirs |= {f"model.layers.{layer}.{name}": it for name, it in weights.items()}
-    llama_config = LlamaConfig(
-        hidden_size=32,
-        num_hidden_layers=2,
-        intermediate_size=config.shape.ffn,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=12,
-        vocab_size=256,
-        rms_norm_eps=1e-5,
-    )
-    llama = LlamaForCausalLM(llama_config)
-    llama.load_state_dict({f"{name}.weight": it for name, it in theirs.items()})
+    trainer = trainer_for(config.changed(shape=VARIANTS[3], optimizer={"init_std": 0.3}))
+    llama = peer_of(trainer, "llama")
     batch = torch.from_numpy(rows)
     expected = llama(batch, labels=batch).loss.item()
     assert trainer.validate(rows) == pytest.approx(expected, rel=1e-5)
@@ -109,11 +82,14 @@ def test_engine_settings_keep_the_gradient(config, trainer_for, rows, engine, ag
     assert all(0.8 < a.norm() / b.norm() < 1.25 for a, b in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("engine", [{"recompute": True}, {"precision": "fp8"}])
-def test_all_blocks_compile_to_one_unbroken_graph(config, trainer_for, rows, engine):
+@pytest.mark.parametrize(
+    ("engine", "shape"),
+    [({"recompute": True}, {}), ({"precision": "fp8"}, {}), ({"precision": "fp8"}, MIXTURE)],
+)
+def test_all_blocks_compile_to_one_unbroken_graph(config, trainer_for, rows, engine, shape):
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    config = config.changed(shape={"layers": 4, "ffn": 96, "qk_norm": True}, **engine)
+    config = config.changed(shape={"layers": 4, "ffn": 96, "qk_norm": True} | shape, **engine)
     trainer, counter = trainer_for(config), CompileCounterWithBackend("aot_eager")
     loss, expected = gradients(trainer, rows)
     compile_model(trainer.model, counter)
@@ -148,8 +124,8 @@ def test_inductor_gives_eager_gradients_with_mix_order_reduction_off(
     assert settings == [False] * len(["forward", "backward"])
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_step_never_reads_a_value_on_the_host(config, trainer_for, rows, optimizer):
+@pytest.mark.parametrize(("optimizer", "shape"), [("adamw", {}), ("muon", {}), ("muon", MIXTURE)])
+def test_a_step_never_reads_a_value_on_the_host(config, trainer_for, rows, optimizer, shape):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Recorder(TorchDispatchMode):
@@ -158,7 +134,7 @@ def test_a_step_never_reads_a_value_on_the_host(config, trainer_for, rows, optim
             return operator(*args, **kwargs or {})
 
     seen = set()
-    trainer = trainer_for(config.changed(optimizer={"name": optimizer}))
+    trainer = trainer_for(config.changed(optimizer={"name": optimizer}, shape=shape))
     batch = torch.from_numpy(rows)
     with Recorder():
         trainer.train_step(batch)
@@ -166,12 +142,12 @@ def test_a_step_never_reads_a_value_on_the_host(config, trainer_for, rows, optim
     assert not seen & {"_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "equal"}
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_recorded_step_replays_as_later_steps(config, trainer_for, rows, optimizer):
+@pytest.mark.parametrize(("optimizer", "shape"), [("adamw", {}), ("muon", {}), ("muon", MIXTURE)])
+def test_a_recorded_step_replays_as_later_steps(config, trainer_for, rows, optimizer, shape):
     """As in a CUDA graph, no Python runs again: the lr and step count must be on the device."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    config = config.changed(optimizer={"name": optimizer}, micro_batch=4)
+    config = config.changed(optimizer={"name": optimizer}, micro_batch=4, shape=shape)
     live, recorded = trainer_for(config), trainer_for(config)
     live.step(rows, 0.1)
     recorded.optimizer.set_lr(0.1)
@@ -181,7 +157,7 @@ def test_a_recorded_step_replays_as_later_steps(config, trainer_for, rows, optim
         with torch.no_grad():
             loss = replay(torch.from_numpy(batch))
         torch.testing.assert_close(loss, live.step(batch, factor))
-    torch.testing.assert_close(recorded.optimizer.state_dict(), live.optimizer.state_dict())
+    torch.testing.assert_close(recorded.state_dict(), live.state_dict())
 
 
 def test_norm_gains_learn_under_bf16(config, trainer_for, rows):
@@ -199,7 +175,7 @@ def test_depth_adds_no_collectives():
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        ({"shape": {"experts": 4}}, "experts"),
+        ({"ep": 2}, "torchrun"),
         ({"shape": {"qkv_bias": True}}, "qkv_bias"),
         ({"shape": {"head_dim": 7}}, "even"),
         ({"shape": {"width": 2**20, "layers": 1000}}, "Out of memory"),

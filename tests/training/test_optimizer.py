@@ -80,8 +80,12 @@ def spread(config, trainer_for, rows, shapes):
     [
         [{"width": w, "heads": w // 16, "kv_heads": w // 16, "ffn": 2 * w} for w in (64, 128, 256)],
         [{"width": 64, "layers": layers} for layers in (2, 8, 32)],
+        [
+            {"width": w, "heads": w // 16, "kv_heads": w // 16, "ffn": w, "experts": 4, "top_k": 2}
+            for w in (64, 128, 256)
+        ],
     ],
-    ids=["width", "depth"],
+    ids=["width", "depth", "a mixture's width"],
 )
 def test_the_coordinate_check_is_flat_only_under_mup(config, trainer_for, rows, optimizer, shapes):
     plain = config.changed(optimizer={"name": optimizer, "lr": 3e-3})

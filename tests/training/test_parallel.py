@@ -54,6 +54,48 @@ def test_every_layout_gives_the_single_process_losses(
     assert losses(resumed_alone.folder) == pytest.approx(expected, abs=1e-5)
 
 
+EXPERT_LAYOUTS = {
+    2: [{}, FSDP, {"ep": 2}, FSDP | {"ep": 2}, {"tp": 2, "ep": 2}, {"pp": 2}],
+    4: [FSDP, {"ep": 2}, FSDP | {"ep": 2}, {"tp": 2, "ep": 4}, FSDP | {"pp": 2, "ep": 2}],
+}
+
+
+@pytest.mark.parametrize("processes", [2, 4])
+def test_every_layout_of_a_mixture_gives_the_single_process_losses_and_balance(
+    mixture, as_file, torchrun, tmp_path, processes
+):
+    def journal(folder):
+        return losses(folder) + [it.max_expert_load for it in read_journal(folder).entries]
+
+    config = mixture.changed(
+        tokens=6 * 128,
+        micro_batch=1 if processes == 4 else 2,
+        optimizer={"name": "muon", "clip": 0.3, "eps": 1e-4},
+        routing={"aux_loss": 0.1, "bias_rate": 0.01},
+        records={"log_every": 1, "validate_every": 3},
+    )
+    # Six experts, so that FSDP cuts through their matrices. AdamW shows a gradient's scale.
+    six = config.changed(shape={"experts": 6, "gated": False}, recompute="full")
+    adamw = config.changed(optimizer={"name": "adamw"}, shape={"shared_ffn": 0})
+    files = {}
+    for number, each in enumerate([adamw, config] if processes == 2 else [config, six]):
+        expected = journal(train_run(each, tmp_path / f"alone-{number}").folder)
+        layouts = [it for it in EXPERT_LAYOUTS[processes] if it.get("ep", 1) in (1, 2, 4 - number)]
+        if each is six:
+            layouts = [FSDP, FSDP | {"ep": 2}, FSDP | {"tp": 2, "ep": 2}]
+        for layout in layouts:
+            files[as_file(each.changed(parallelism=layout), f"{len(files)}")] = expected
+    compiled = each.changed(parallelism=FSDP | {"ep": 2}, compiled=True)
+    files[as_file(compiled, "compiled")] = expected
+    unfinished = as_file(each.changed(parallelism=FSDP | {"ep": 2}), "unfinished")
+    finished = torchrun(processes, "train_each.py", *files, unfinished)
+    assert finished.returncode == 0, finished.stderr
+    for file, wanted in files.items():
+        assert journal(file.with_suffix("")) == pytest.approx(wanted, abs=1e-5), file.read_text()
+    resumed_alone = train_run(each, unfinished.with_suffix(""))
+    assert journal(resumed_alone.folder) == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_long_pipeline_with_few_or_many_micro_batches(variants, as_file, torchrun, tmp_path):
     config = variants[0].changed(tokens=4 * 128)
     expected = losses(train_run(config, tmp_path / "alone").folder)

@@ -180,10 +180,10 @@ def test_a_crash_at_any_file_operation_resumes_to_the_same_loss(config, tmp_path
         assert curve(snapshot) == curve(tmp_path / "live")
 
 
-def test_killed_and_terminated_processes_resume_to_the_same_loss(
-    config, as_file, tmp_path, straight
-):
-    folder = RunFolder(tmp_path / "out")
+@pytest.mark.parametrize("model", ["config", "mixture"])
+def test_killed_and_terminated_processes_resume_to_the_same_loss(request, as_file, tmp_path, model):
+    config, folder = request.getfixturevalue(model), RunFolder(tmp_path / "out")
+    straight = train_run(config, tmp_path / "straight")
 
     def train_until(number, step, config):
         command = [sys.executable, HERE / "signal_at.py", str(int(number)), str(step)]

@@ -28,7 +28,6 @@ TRAINER_CHOICES: dict[str, tuple[Any, ...]] = {
     "parallelism.sharding": _TRAINER.shardings,
     "parallelism.recompute": _TRAINER.recomputes,
     "parallelism.cp": (1,),
-    "parallelism.ep": (1,),
     "parallelism.virtual_stages": (1,),
 }
 """What isocost's own trainer runs, where a config can say more."""

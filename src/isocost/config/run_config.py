@@ -232,6 +232,18 @@ class Mup(_Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Routing(_Section):
+    """How a mixture's tokens choose their experts. The defaults are DeepSeek-V3's method."""
+
+    score: Literal["sigmoid", "softmax"] = "sigmoid"
+    """What turns the router's logits into scores."""
+    aux_loss: Annotated[float, Range(ge=0)] = 1e-2
+    """The weight of each layer's balance loss, which is taken within each sequence."""
+    bias_rate: Annotated[float, Range(ge=0)] = 1e-3
+    """How far a step moves each expert's bias towards an even load. It steers the choice alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Parallelism(_Section):
     """How the model and its batch are split over dp × tp × pp × cp devices."""
 
@@ -349,6 +361,7 @@ class RunConfig(_Section):
     phases: tuple[Phase, ...]
     optimizer: Optimizer = Optimizer()
     mup: Mup | None = None
+    routing: Routing = Routing()
     parallelism: Parallelism = Parallelism()
     runtime: Runtime = Runtime()
     records: Records = Records()
@@ -440,6 +453,8 @@ class RunConfig(_Section):
             "batch": {"sequences": phase.global_batch},
             "engine": {"precision": self.runtime.precision},
         }
+        if self.shape.experts > 1:
+            result["routing"] = asdict(self.routing)
         del result["data"]["corpus"], result["schedule"]["warmup"]
         return result
 

@@ -15,6 +15,7 @@ from isocost.config.run_config import (
     Mup,
     Optimizer,
     Records,
+    Routing,
     RunConfig,
     Schedule,
     merged,
@@ -43,9 +44,11 @@ FIELD_OF_KEY = {
     "optimizer": "optimizer",
     "schedule": "phase.schedule",
     "mup": "mup",
+    "routing": "routing",
     "parallel.sharding": "parallelism.sharding",
     "parallel.tensor": "parallelism.tp",
     "parallel.pipeline": "parallelism.pp",
+    "parallel.expert": "parallelism.ep",
     "engine.device": "runtime.device",
     "engine.precision": "runtime.precision",
     "engine.compile": "runtime.compiled",
@@ -57,12 +60,20 @@ FIELD_OF_KEY = {
 
 TOP_LEVEL_KEYS = tuple(dict.fromkeys(key.partition(".")[0] for key in FIELD_OF_KEY))
 
-_WHOLE_TABLES = {"optimizer": Optimizer, "schedule": Schedule, "mup": Mup, "records": Records}
+_WHOLE_TABLES = {
+    "optimizer": Optimizer,
+    "schedule": Schedule,
+    "mup": Mup,
+    "routing": Routing,
+    "records": Records,
+}
 """Their keys are the fields' own names."""
 _KNOWN_KEYS = [
     *FIELD_OF_KEY,
     *(f"{table}.{item.name}" for table, kind in _WHOLE_TABLES.items() for item in fields(kind)),
 ]
+_OF_MIXTURES = ("routing", "parallel.expert")
+"""Not written for a dense model."""
 _WRITTEN_AS: dict[str, dict[str, Any]] = {
     "batch.micro_sequences": {AUTO: None},
     "parallel.sharding": {"none": "ddp", "zero3": "fsdp"},
@@ -179,7 +190,8 @@ def run_file_tables(config: RunConfig) -> dict[str, Any]:
             value = asdict(value)
         else:
             value = _WRITTEN_AS.get(key, {}).get(value, value)
-        _put(tables, key, value)
+        if key not in _OF_MIXTURES or config.shape.experts > 1:
+            _put(tables, key, value)
     return tables
 
 

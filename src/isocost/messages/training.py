@@ -1,6 +1,6 @@
 """Diagnostics of `prepare`, `train` and `bench`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from isocost.errors import current_interface, diagnostic
 from isocost.messages import command, input_error, option
@@ -177,8 +177,60 @@ def training_repeats_data(tokens: int, unique_tokens: int, harmless_passes: int)
 @input_error
 def trainer_cannot_build_shape(unsupported: Sequence[str], supported: Sequence[str]) -> str:
     return (
-        "The trainer builds dense Llama-style decoders, and this shape sets "
+        "The trainer builds Llama-style decoders, and this shape sets "
         f"{', '.join(unsupported)}. Give a shape that uses only {', '.join(supported)}."
+    )
+
+
+@input_error
+def sizes_need_experts(sizes: Sequence[str]) -> str:
+    return f"Only a mixture has {', '.join(sizes)}. Give experts too, or leave that out."
+
+
+@input_error
+def dense_layers_incomplete(dense_layers: int, dense_ffn: int, layers: int) -> str:
+    return (
+        f"dense_layers is {dense_layers} and dense_ffn is {dense_ffn}. Give both, with fewer "
+        f"dense layers than the model's {layers}."
+    )
+
+
+@input_error
+def experts_need_aligned_sizes(width: int, ffn: int, multiple: int) -> str:
+    return (
+        f"A mixture's grouped matmuls need a width and an ffn that are multiples of {multiple}, "
+        f"not {width} and {ffn}."
+    )
+
+
+@input_error
+def too_many_experts_on_a_gpu(experts: int, most: int) -> str:
+    return f"A GPU can hold {most:,} experts of a layer, not {experts:,}. Raise parallel.expert."
+
+
+@input_error
+def trainer_ep_does_not_divide(experts: int, ep: int) -> str:
+    if experts == 1:
+        return f"expert = {ep} splits a mixture's experts, and this model is dense. Set it to 1."
+    return (
+        f"Cannot split {experts} experts over {ep} devices. Choose a value of expert that divides "
+        f"{experts}."
+    )
+
+
+@input_error
+def mixture_tp_needs_ep(tp: int, ep: int) -> str:
+    return (
+        f"Tensor parallelism keeps a mixture's experts whole, so expert must be a multiple of "
+        f"tensor = {tp}, not {ep}."
+    )
+
+
+@input_error
+def stage_not_divisible_by_ep(ep: int, stage_size: int, pp: int) -> str:
+    return (
+        f"expert = {ep} needs a multiple of {ep * pp} processes, not {stage_size * pp}. Start them "
+        f"with `torchrun --nproc-per-node {ep * pp} -m isocost ...`, or set it to 1."
     )
 
 
@@ -188,11 +240,9 @@ def rotary_needs_even_head_dim(head_dim: int) -> str:
 
 
 @input_error
-def trainer_tp_does_not_divide(kv_heads: int, ffn: int, tp: int) -> str:
-    return (
-        f"Cannot split {kv_heads} key-value heads and a feed-forward of {ffn} over {tp} devices. "
-        "Choose a value of tensor that divides both."
-    )
+def trainer_tp_does_not_divide(sizes: Mapping[str, int], tp: int) -> str:
+    listed = ", ".join(f"{name} = {size}" for name, size in sizes.items() if size)
+    return f"Cannot split over {tp} devices. Choose a value of tensor that divides {listed}."
 
 
 @input_error
@@ -228,6 +278,14 @@ def local_rank_has_no_gpu(local_rank: int, visible: int) -> str:
 @input_error
 def cuda_graphs_need_one_gpu() -> str:
     return "CUDA graphs need exactly one GPU. Leave cuda_graphs out."
+
+
+@input_error
+def cuda_graphs_need_grouped_kernel() -> str:
+    return (
+        "A mixture's step is a CUDA graph only on a Hopper or Blackwell data-centre GPU, and not "
+        "in fp32. Leave cuda_graphs out."
+    )
 
 
 @input_error

@@ -50,6 +50,10 @@ class JournalEntry:
     tokens_per_s: float | None = None
     mfu: float | None = None
     peak_memory_gb: float | None = None
+    max_expert_load: float | None = None
+    """In this step, the busiest expert's tokens over the mean, averaged over a mixture's layers."""
+    idle_experts: float | None = None
+    """The share of all experts that got no token in this step."""
     seconds: float | None = None
     status: Status = "running"
 

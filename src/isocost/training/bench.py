@@ -45,6 +45,7 @@ class StepOptions(TypedDict, total=False):
     ]
     tp: Annotated[int | None, "Tensor-parallel processes."]
     pp: Annotated[int | None, "Pipeline stages."]
+    ep: Annotated[int | None, "Expert-parallel processes, taken from those of one stage."]
 
 
 class BenchOptions(StepOptions, ShapeOptions, total=False):

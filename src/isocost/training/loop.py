@@ -119,7 +119,7 @@ def _save_checkpoint(trainer: Trainer, folder: Path) -> None:
     writer = _SmallFilesWriter(str(folder), save_distributed=True)
     with _checkpoint_errors(folder, messages.checkpoint_write_failed):
         no_dist = trainer.parallel_dims.world_size == 1
-        save(trainer.optimizer.state_dict(), storage_writer=writer, no_dist=no_dist)
+        save(trainer.state_dict(), storage_writer=writer, no_dist=no_dist)
 
 
 def _load_checkpoint(trainer: Trainer, folder: Path) -> None:
@@ -127,7 +127,7 @@ def _load_checkpoint(trainer: Trainer, folder: Path) -> None:
     reader = HuggingFaceStorageReader(str(folder))
     with _checkpoint_errors(folder, messages.checkpoint_read_failed):
         no_dist = trainer.parallel_dims.world_size == 1
-        load(trainer.optimizer.state_dict(), storage_reader=reader, no_dist=no_dist)
+        load(trainer.state_dict(), storage_reader=reader, no_dist=no_dist)
 
 
 @dataclass(kw_only=True)
@@ -232,6 +232,7 @@ class TrainLoop:
         """Write a line of the journal, and return whether the watcher asks to stop."""
         config, state = self.config, self.state
         state.peak_memory_gb = max(state.peak_memory_gb, peak_memory_gb(self._parallel_dims))
+        balancer = self.trainer.balancer
         entry = JournalEntry(
             step=state.step,
             tokens=state.step * config.phase.batch_tokens,
@@ -243,6 +244,7 @@ class TrainLoop:
             peak_memory_gb=state.peak_memory_gb,
             seconds=state.seconds.total,
             status=status,
+            **(balancer.read_balance() if balancer else {}),
         )
 
         def write() -> bool:

@@ -5,17 +5,19 @@ D the width. Parameter names are the keys of checkpoints and seed the initialisa
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from isocost.config.run_config import NORM_EPS, ROTARY_BASE
+from isocost.config.run_config import NORM_EPS, ROTARY_BASE, Routing
 from isocost.messages import training as messages
 from isocost.shapes.shape import Dimensions, Shape
+from isocost.training.experts import GROUPED_MULTIPLE, Experts, Router, Routes, combine, dispatch
 from isocost.training.loss import SummedLoss
 
 FP8_MULTIPLE = 16
@@ -23,19 +25,29 @@ FP8_MULTIPLE = 16
 
 _LONGEST_UNFUSED_CONTEXT = 512
 _MAIN_SIZES = ("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab")
-_SUPPORTED_FIELDS = (*_MAIN_SIZES, "gated", "tied", "qk_norm")
+_MIXTURE_SIZES = ("shared_ffn", "dense_layers", "dense_ffn")
+_SUPPORTED_FIELDS = (*_MAIN_SIZES, "gated", "tied", "qk_norm", "experts", "top_k", *_MIXTURE_SIZES)
+
+T = TypeVar("T")
 
 Scaled = tuple[Tensor, Tensor]
 """fp8 values, and the scale that restores them."""
 
 
 def check_buildable(shape: Shape) -> None:
-    """Refuse a shape with a feature that the decoder lacks, such as experts or biases."""
+    """Refuse a shape with a feature that the decoder lacks, such as biases."""
     others = (item for item in fields(Dimensions) if item.name not in _SUPPORTED_FIELDS)
     if unbuilt := [item.name for item in others if getattr(shape, item.name) != item.default]:
         raise messages.trainer_cannot_build_shape(unbuilt, _SUPPORTED_FIELDS)
     if shape.head_dim % 2:
         raise messages.rotary_needs_even_head_dim(shape.head_dim)
+    if shape.experts == 1:
+        if stray := [name for name in _MIXTURE_SIZES if getattr(shape, name)]:
+            raise messages.sizes_need_experts(stray)
+    elif shape.width % GROUPED_MULTIPLE or shape.ffn % GROUPED_MULTIPLE:
+        raise messages.experts_need_aligned_sizes(shape.width, shape.ffn, GROUPED_MULTIPLE)
+    if shape.dense_layers >= shape.layers or (shape.dense_layers and not shape.dense_ffn):
+        raise messages.dense_layers_incomplete(shape.dense_layers, shape.dense_ffn, shape.layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +60,9 @@ class ForwardSettings:
     recompute: bool = False
     rope_theta: float = ROTARY_BASE
     norm_eps: float = NORM_EPS
+    routing: Routing
+    step_tokens: int
+    """One replica's tokens in a step, over which the routers' balance loss is a mean."""
 
 
 def _weight(*sizes: int) -> nn.Parameter:
@@ -133,11 +148,11 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     """SwiGLU, out(silu(gate(x)) · up(x)), or else out(gelu(up(x))): [B, T, D] → [B, T, D]."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, ffn: int) -> None:
         super().__init__()
-        self.gate = Linear(shape.width, shape.ffn) if shape.gated else None
-        self.up = Linear(shape.width, shape.ffn)
-        self.out = Linear(shape.ffn, shape.width)
+        self.gate = Linear(shape.width, ffn) if shape.gated else None
+        self.up = Linear(shape.width, ffn)
+        self.out = Linear(ffn, shape.width)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is None:
@@ -148,24 +163,69 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     """Pre-norm: x + residual_scale × f(norm(x)) for attention, then for the feed-forward."""
 
-    def __init__(self, shape: Shape, settings: ForwardSettings) -> None:
+    def __init__(self, shape: Shape, settings: ForwardSettings, ffn: int) -> None:
         super().__init__()
         self.residual_scale, self.recompute = settings.residual_scale, settings.recompute
         self.attention_norm = RMSNorm(shape.width, settings.norm_eps)
         self.attention = Attention(shape, settings.norm_eps)
         self.ffn_norm = RMSNorm(shape.width, settings.norm_eps)
-        self.ffn = FeedForward(shape)
+        self.ffn = FeedForward(shape, ffn) if ffn else None
 
-    def _branches(self, x: Tensor, rotary: Tensor) -> Tensor:
+    def _branches(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+        """The block's output, and the feed-forward's input."""
         x = x.add(self.attention(self.attention_norm(x), rotary), alpha=self.residual_scale)
-        return x.add(self.ffn(self.ffn_norm(x)), alpha=self.residual_scale)
+        normed = self.ffn_norm(x)
+        if self.ffn is not None:
+            x = x.add(self.ffn(normed), alpha=self.residual_scale)
+        return x, normed
+
+    def _recomputed(self, part: Callable[[Tensor, Tensor], T], x: Tensor, rotary: Tensor) -> T:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(part, x, rotary, use_reentrant=False, preserve_rng_state=False)
+        return part(x, rotary)
 
     def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(
-                self._branches, x, rotary, use_reentrant=False, preserve_rng_state=False
-            )
-        return self._branches(x, rotary)
+        return self._recomputed(self._branches, x, rotary)[0]
+
+
+class MixtureBlock(Block):
+    """Adds the routed experts to a block whose feed-forward, if any, is the shared experts."""
+
+    def __init__(self, shape: Shape, settings: ForwardSettings) -> None:
+        super().__init__(shape, settings, shape.shared_ffn)
+        self.router = Router(shape, settings.routing, settings.step_tokens, settings.device)
+        self.experts = Experts(shape)
+        # Tensor parallelism divides the routed tokens among its ranks, between these two.
+        self.split, self.join = nn.Identity(), nn.Identity()
+
+    def before_experts(
+        self, x: Tensor, rotary: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Routes]:
+        x, normed = self._branches(x, rotary)
+        chosen, weights = self.router(normed)
+        own = (self.split(normed.flatten(0, 1)), self.split(chosen), self.split(weights))
+        return x, *dispatch(*own, len(self.router.bias))
+
+    def after_experts(self, x: Tensor, rows: Tensor, counts: Tensor, routes: Routes) -> Tensor:
+        if torch.is_grad_enabled():
+            self.router.load.add_(counts - 1)
+        return x.add(self.join(combine(rows, routes)).view_as(x), alpha=self.residual_scale)
+
+    def _through_experts(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Routes]:
+        x, rows, weights, counts, routes = self.before_experts(x, rotary)
+        return x, self.experts(rows, weights, counts), counts, routes
+
+    def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
+        # The last part keeps only indices, and must count the load once.
+        return self.after_experts(*self._recomputed(self._through_experts, x, rotary))
+
+
+def _block(shape: Shape, settings: ForwardSettings, layer: int) -> Block:
+    if shape.experts == 1:
+        return Block(shape, settings, shape.ffn)
+    if layer < shape.dense_layers:
+        return Block(shape, settings, shape.dense_ffn)
+    return MixtureBlock(shape, settings)
 
 
 class Decoder(nn.Module):
@@ -180,7 +240,7 @@ class Decoder(nn.Module):
         self.is_first_stage, self.is_last_stage = layers.start == 0, layers.stop == shape.layers
         has_table = self.is_first_stage or (self.is_last_stage and shape.tied)
         self.embedding = _weight(shape.vocab, shape.width) if has_table else None
-        self.blocks = nn.ModuleDict({str(layer): Block(shape, settings) for layer in layers})
+        self.blocks = nn.ModuleDict({str(it): _block(shape, settings, it) for it in layers})
         self.norm = RMSNorm(shape.width, settings.norm_eps) if self.is_last_stage else nn.Identity()
         self.head = (
             _weight(shape.vocab, shape.width) if self.is_last_stage and not shape.tied else None
@@ -189,6 +249,11 @@ class Decoder(nn.Module):
         self.rotary = rotary_table(settings.context, shape.head_dim, settings.rope_theta).to(
             settings.device
         )
+
+    @property
+    def mixtures(self) -> dict[int, MixtureBlock]:
+        """The blocks that have experts, by layer."""
+        return {int(name): it for name, it in self.blocks.items() if isinstance(it, MixtureBlock)}
 
     def features(self, x: Tensor) -> Tensor:
         """Tokens [B, T], or an earlier stage's [B, T, D], to the hidden states [B, T, D]."""
@@ -255,7 +320,7 @@ class Fp8Linear(Linear):
 
 
 def use_fp8(model: torch.nn.Module) -> None:
-    """Swap each block matrix, before the weights have values."""
+    """Swap each block matrix but the router's and routed experts', before weights have values."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, Linear):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim.adamw import adamw
 
 from isocost.config.run_config import RunConfig
@@ -22,6 +23,7 @@ from isocost.shapes.shape import Shape
 from isocost.training.parallel_dims import (
     ParallelDims,
     full_tensor,
+    held_rows,
     shard_count,
     shard_like,
     to_local,
@@ -60,8 +62,16 @@ def _is_block_matrix(name: str) -> bool:
     return name.endswith(".weight")
 
 
+def is_experts(name: str) -> bool:
+    """Whether the weight is a matrix for each expert, one below another."""
+    return ".experts." in name
+
+
 def param_group(config: RunConfig, name: str) -> ParamGroup:
-    """At m times the base width, block matrices take lr / m with AdamW and lr / √m with Muon."""
+    """At m times the base width, block matrices take lr / m with AdamW and lr / √m with Muon.
+
+    A router's outputs do not grow with the width, so like the head it is left to AdamW.
+    """
     optimizer, width_mult = config.optimizer, width_ratio(config)
     # Gradients shrink as a model grows, and eps has to shrink with them.
     eps = optimizer.eps / width_mult / (depth_ratio(config) if name.startswith("blocks") else 1)
@@ -69,7 +79,7 @@ def param_group(config: RunConfig, name: str) -> ParamGroup:
         weight_decay = optimizer.weight_decay if optimizer.decay_all else 0.0
         return ParamGroup(False, optimizer.lr, weight_decay, eps)
     # Both keep the spectral norm of an update constant. The decay per step stays as it was.
-    muon = optimizer.name == "muon"
+    muon = optimizer.name == "muon" and ".router." not in name
     lr_divisor = math.sqrt(width_mult) if muon else width_mult
     return ParamGroup(muon, optimizer.lr / lr_divisor, optimizer.weight_decay * lr_divisor, eps)
 
@@ -88,6 +98,22 @@ def initial_value(config: RunConfig, name: str, size: torch.Size) -> Tensor:
         std /= math.sqrt(2 * config.shape.layers / depth_ratio(config))
     seed = int.from_bytes(hashlib.sha256(f"{config.seed}/{name}".encode()).digest()[:8])
     return torch.empty(size).normal_(std=std, generator=torch.Generator().manual_seed(seed))
+
+
+def initial_shard(config: RunConfig, name: str, weight: Tensor) -> Tensor:
+    """This process's part of the initial weight. Each expert is a draw, made only where held."""
+    if not is_experts(name):
+        return shard_like(initial_value(config, name, weight.shape), weight)
+    rows, each = held_rows(weight), len(weight) // config.shape.experts
+    experts, skipped = _overlapping(rows, each), rows.start % each
+    size = torch.Size([each, weight.shape[1]])
+    draws = [initial_value(config, f"{expert}/{name}", size) for expert in experts]
+    return torch.cat([torch.empty(0, size[1]), *draws])[skipped : skipped + len(rows)]
+
+
+def _overlapping(rows: range, each: int) -> range:
+    """Which of a stack of matrices of `each` rows those rows lie in."""
+    return range(rows.start // each, -(-rows.stop // each))
 
 
 # Muon
@@ -115,20 +141,49 @@ def _linear_maps(name: str, update: Tensor, shape: Shape) -> Iterator[Tensor]:
         yield update.T if name.endswith("out.weight") else update
 
 
+def _orthogonalised(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    """In fp32, times 0.2 · √max(rows, columns) to match AdamW's RMS (Liu et al., 2025)."""
+    _, rows, columns = stack.shape
+    stack = stack.to(dtype)
+    stack = newton_schulz(stack.mT).mT if rows > columns else newton_schulz(stack)
+    return stack.float().mul_(_ADAMW_UPDATE_RMS * math.sqrt(max(rows, columns)))
+
+
 def orthogonalise_(
     names: Sequence[str], updates: Sequence[Tensor], shape: Shape, dtype: torch.dtype
 ) -> None:
-    """In place, times 0.2 · √max(rows, columns) to match AdamW's RMS (Liu et al., 2025)."""
+    """Each linear map of those whole weights, in place."""
     by_rows: defaultdict[int, list[Tensor]] = defaultdict(list)
     for name, update in zip(names, updates, strict=True):
         for view in _linear_maps(name, update, shape):
             by_rows[view.numel() // shape.width].append(view)
     for rows, views in by_rows.items():
         stack = torch.stack([view.reshape(rows, shape.width) for view in views]).to(dtype)
-        stack = newton_schulz(stack.mT).mT if rows > shape.width else newton_schulz(stack)
-        stack = stack.float() * (_ADAMW_UPDATE_RMS * math.sqrt(max(rows, shape.width)))
+        stack = _orthogonalised(stack, dtype)
         directions = [each.view_as(view) for each, view in zip(stack, views, strict=True)]
         torch._foreach_copy_(views, directions)
+
+
+def orthogonalise_experts_(name: str, update: Tensor, shape: Shape, dtype: torch.dtype) -> None:
+    """This process's shard, in place. Each expert's gate, up and output is a matrix of its own.
+
+    Where FSDP cuts through a matrix, its group gathers their shards. Either way a process
+    orthogonalises only the matrices that it holds a part of.
+    """
+    each = shape.width if name.endswith("out.weight") else shape.ffn
+    own = whole = to_local(update)
+    rows = range(len(own))
+    if isinstance(update, DTensor) and len(update) % (each * shard_count(update)):
+        mesh = update.device_mesh["dp_shard"]
+        size = torch.Size([len(update) * mesh.size() // shard_count(update), update.shape[1]])
+        shards = DTensor.from_local(own, mesh, [Shard(0)], shape=size, stride=(size[1], 1))
+        whole, rows = shards.full_tensor(), held_rows(shards)
+    held = _overlapping(rows, each)
+    matrices = whole.view(-1, each, whole.shape[1])[held.start : held.stop]
+    for stack in matrices.split(max(1, _MUON_PARAMS_AT_ONCE // (shape.width * shape.ffn))):
+        stack.copy_(_orthogonalised(stack, dtype))
+    if whole is not own:
+        own.copy_(whole[rows.start : rows.stop])
 
 
 # The update
@@ -240,10 +295,17 @@ class Optimizer:
         torch._foreach_lerp_(exp_avgs, updates, 1 - momentum)
         torch._foreach_lerp_(updates, exp_avgs, momentum)
         torch._foreach_mul_(_local_shards(self._weights, names), 1 - lr * group.weight_decay)
-        count = max(1, _MUON_PARAMS_AT_ONCE // max(each.numel() for each in grads))
-        for first in range(0, len(names), count):
-            some = names[first : first + count]
-            directions = [full_tensor(each) for each in grads[first : first + count]]
+        dense = {}
+        for name, update in zip(names, grads, strict=True):
+            if is_experts(name):
+                orthogonalise_experts_(name, update, self._config.shape, self._dtype)
+                to_local(self._weights[name]).addcmul_(to_local(update), lr, value=-1)
+            else:
+                dense[name] = update
+        count = max(1, _MUON_PARAMS_AT_ONCE // max(each.numel() for each in dense.values()))
+        for first in range(0, len(dense), count):
+            some = list(dense)[first : first + count]
+            directions = [full_tensor(dense[name]) for name in some]
             orthogonalise_(some, directions, self._config.shape, self._dtype)
             torch._foreach_mul_(directions, lr)
             own = list(map(shard_like, directions, map(self._weights.__getitem__, some)))

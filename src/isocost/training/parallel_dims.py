@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from isocost.config.defaults import Device
-from isocost.config.run_config import RunConfig
+from isocost.config.run_config import Parallelism, RunConfig
 from isocost.errors import IsocostError
 from isocost.messages import training as messages
 from isocost.training.progress import process_count
@@ -39,6 +39,9 @@ class ParallelDims:
     tp: int = 1
     mesh: DeviceMesh | None = None
     """Its axes are pp, dp_replicate, dp_shard and tp. None for a single process."""
+    ep: int = 1
+    expert_mesh: DeviceMesh | None = None
+    """The same processes as pp, dp_replicate, dp_shard and ep. None unless ep is over 1."""
 
     @property
     def is_leader(self) -> bool:
@@ -56,9 +59,10 @@ class ParallelDims:
     def pp_rank(self) -> int:
         return self.rank // (self.world_size // self.pp)
 
-    def submesh(self, *names: str) -> DeviceMesh:
-        assert self.mesh is not None
-        return self.mesh[names]
+    def submesh(self, *names: str, experts: bool = False) -> DeviceMesh:
+        mesh = self.expert_mesh if experts else self.mesh
+        assert mesh is not None
+        return mesh[names]
 
     def all_reduce_sum(self, values: Tensor) -> Tensor:
         """The sum over all processes, in place."""
@@ -112,29 +116,50 @@ def _destroy_process_group() -> None:
     time.sleep(0.3)
 
 
-@cache
-def _mesh(device_type: str, sizes: tuple[int, ...]) -> DeviceMesh:
+def _init_process_group(device_type: str) -> None:
     if not dist.is_initialized():
         # A node that does not know its place would take itself for the first.
         if missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
             raise messages.torchrun_variable_missing(min(missing))
         dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo")
         atexit.register(_destroy_process_group)
-    axes = ("pp", "dp_replicate", "dp_shard", "tp")
+
+
+@cache
+def _mesh(device_type: str, pp: int, sharded: bool, axis: str, degree: int) -> DeviceMesh:
+    """Stages outermost, then replicas, then the `degree` neighbours that make up `axis`."""
+    replicas = dist.get_world_size() // (pp * degree)
+    sizes = (pp, *((1, replicas) if sharded else (replicas, 1)), degree)
+    axes = ("pp", "dp_replicate", "dp_shard", axis)
     return init_device_mesh(device_type, sizes, mesh_dim_names=axes)
+
+
+def place_in_group(parallel: Parallelism, device: torch.device) -> ParallelDims:
+    """This process's place in the process group that it has joined."""
+    mesh_with = partial(_mesh, device.type, parallel.pp, parallel.sharding == "zero3")
+    return ParallelDims(
+        device,
+        world_size=dist.get_world_size(),
+        rank=dist.get_rank(),
+        pp=parallel.pp,
+        tp=parallel.tp,
+        mesh=mesh_with("tp", parallel.tp),
+        ep=parallel.ep,
+        expert_mesh=mesh_with("ep", parallel.ep) if parallel.ep > 1 else None,
+    )
 
 
 def init_parallel_dims(config: RunConfig) -> ParallelDims:
     parallel, size = config.parallelism, process_count()
-    replicas, spare = divmod(size, parallel.tp * parallel.pp)
-    if spare:
+    if size % (parallel.tp * parallel.pp):
         raise messages.world_size_not_divisible(parallel.tp, parallel.pp, size)
+    if size % (parallel.ep * parallel.pp):
+        raise messages.stage_not_divisible_by_ep(parallel.ep, size // parallel.pp, parallel.pp)
     device = _pick_device(config.runtime.device)
     if size == 1:
         return ParallelDims(device)
-    data_axes = (1, replicas) if parallel.sharding == "zero3" else (replicas, 1)
-    mesh = _mesh(device.type, (parallel.pp, *data_axes, parallel.tp))
-    return ParallelDims(device, size, dist.get_rank(), parallel.pp, parallel.tp, mesh)
+    _init_process_group(device.type)
+    return place_in_group(parallel, device)
 
 
 # Devices
@@ -197,6 +222,19 @@ def shard_like(full: Tensor, weight: Tensor) -> Tensor:
         return full
     mesh, placements = weight.device_mesh, weight.placements
     return distribute_tensor(full, mesh, placements, src_data_rank=None).to_local()
+
+
+def held_rows(weight: Tensor) -> range:
+    """Which rows this process holds, of a weight that is split along its rows alone."""
+    rows = range(len(weight))
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        # FSDP's axes come first, and split what the last axis leaves.
+        for axis in reversed(range(mesh.ndim)):
+            if not weight.placements[axis].is_replicate():
+                size = -(-len(rows) // mesh.size(axis))
+                rows = rows[mesh.get_local_rank(axis) * size :][:size]
+    return rows
 
 
 def shard_count(weight: Tensor) -> int:

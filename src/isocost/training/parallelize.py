@@ -1,19 +1,21 @@
 """The model split into stages and shards, and its forward and backward passes.
 
-As in torchtitan, the model is built on the meta device, then takes tensor parallelism, compilation
-and FSDP in that order. Only then are its shards allocated and initialised.
+As in torchtitan, the model is built on the meta device, then takes tensor and expert parallelism,
+compilation and FSDP in that order. Only then are its shards allocated and initialised.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -28,9 +30,10 @@ from isocost.config.defaults import PARAMS_PER_COLLECTIVE, check_trainer_support
 from isocost.config.run_config import RunConfig
 from isocost.messages import training as messages
 from isocost.shapes.shape import Shape
-from isocost.training.model import Decoder, ForwardSettings, check_buildable, use_fp8
-from isocost.training.optimizer import depth_ratio, initial_value, width_ratio
-from isocost.training.parallel_dims import ParallelDims, shard_like, to_local
+from isocost.training.expert_parallel import ParallelExperts
+from isocost.training.model import Decoder, ForwardSettings, MixtureBlock, check_buildable, use_fp8
+from isocost.training.optimizer import depth_ratio, initial_shard, width_ratio
+from isocost.training.parallel_dims import ParallelDims, to_local
 
 _DDP_BUCKET_MB = 100
 # It has given wrong gradients with no error: pytorch/pytorch 190796 and 193061.
@@ -41,8 +44,16 @@ def check_trainable(config: RunConfig) -> None:
     shape, parallel = config.shape, config.parallelism
     check_trainer_supports(config)
     check_buildable(shape)
-    if shape.kv_heads % parallel.tp or shape.ffn % parallel.tp:
-        raise messages.trainer_tp_does_not_divide(shape.kv_heads, shape.ffn, parallel.tp)
+    if shape.experts % parallel.ep:
+        raise messages.trainer_ep_does_not_divide(shape.experts, parallel.ep)
+    split = {"kv_heads": shape.kv_heads, "ffn": shape.ffn}
+    if shape.experts > 1:
+        if parallel.ep % parallel.tp:
+            raise messages.mixture_tp_needs_ep(parallel.tp, parallel.ep)
+        split = {name: getattr(shape, name) for name in ("kv_heads", "shared_ffn", "dense_ffn")}
+        split["context"] = config.phase.context
+    if any(size % parallel.tp for size in split.values()):
+        raise messages.trainer_tp_does_not_divide(split, parallel.tp)
     if parallel.pp > shape.layers:
         raise messages.trainer_pp_exceeds_layers(shape.layers, parallel.pp)
 
@@ -56,18 +67,32 @@ def _stage_layers(layers: int, parallel_dims: ParallelDims) -> range:
     return range(first, stop)
 
 
-def _tp_plan(shape: Shape) -> dict[str, ParallelStyle]:
-    """Megatron's split of a block: column-parallel in, row-parallel out."""
+def _relayout(given: Placement, wanted: Placement) -> ParallelStyle:
+    return PrepareModuleInput(
+        input_layouts=given, desired_input_layouts=wanted, use_local_output=True
+    )
+
+
+def _tp_plan(shape: Shape, block: nn.Module) -> dict[str, ParallelStyle]:
+    """Megatron's split of a block: column-parallel in, row-parallel out.
+
+    Routed experts stay whole, and each rank sends them its share of the tokens.
+    """
     plan: dict[str, ParallelStyle] = {
         "attention.qkv": ColwiseParallel(),
         "attention.out": RowwiseParallel(),
-        # Wrapping the input once lets the gate and up gradients share one all-reduce.
-        "ffn": PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate()),
-        "ffn.up": ColwiseParallel(),
-        "ffn.out": RowwiseParallel(),
     }
-    if shape.gated:
-        plan["ffn.gate"] = ColwiseParallel()
+    if block.ffn is not None:
+        # Wrapping the input once lets the gate and up gradients share one all-reduce.
+        whole = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
+        plan |= {"ffn": whole, "ffn.up": ColwiseParallel(), "ffn.out": RowwiseParallel()}
+        if shape.gated:
+            plan["ffn.gate"] = ColwiseParallel()
+    if isinstance(block, MixtureBlock):
+        plan |= {
+            "split": _relayout(Replicate(), Shard(0)),
+            "join": _relayout(Shard(0), Replicate()),
+        }
     if shape.qk_norm:
         across_heads = SequenceParallel(sequence_dim=2, use_local_output=True)
         plan |= {"attention.query_norm": across_heads, "attention.key_norm": across_heads}
@@ -82,39 +107,53 @@ def block_groups(shape: Shape, blocks: list[nn.Module]) -> Iterator[list[nn.Modu
 
 def uses_ddp(config: RunConfig, parallel_dims: ParallelDims) -> bool:
     """DDP does not combine with the other engines. There, FSDP replicates in its place."""
-    return (
-        parallel_dims.dp == parallel_dims.world_size > 1 and config.parallelism.sharding == "none"
-    )
+    alone = parallel_dims.dp == parallel_dims.world_size > 1 and parallel_dims.ep == 1
+    return alone and config.parallelism.sharding == "none"
 
 
 def _apply_fsdp(model: Decoder, config: RunConfig, parallel_dims: ParallelDims) -> None:
     sharded = config.parallelism.sharding == "zero3"
-    mesh = (
-        parallel_dims.submesh("dp_shard")
-        if sharded
-        else parallel_dims.submesh("dp_replicate", "dp_shard")
-    )
+    axes = ("dp_shard",) if sharded else ("dp_replicate", "dp_shard")
+    mesh = parallel_dims.submesh(*axes)
     policy = MixedPrecisionPolicy(model.settings.dtype, torch.float32, cast_forward_inputs=False)
     # A pipeline would otherwise gather the weights again for each micro-batch.
     reshard = sharded and parallel_dims.pp == 1
+    shard = partial(fully_shard, mp_policy=policy, reshard_after_forward=reshard)
+    units: list[Any] = []
     for group in block_groups(config.shape, list(model.blocks.values())):
-        fully_shard(group, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        # Experts that are split have fewer replicas than their block, so they are a unit apart.
+        apart = [it for block in group for it in block.children() if type(it) is ParallelExperts]
+        for experts in apart:
+            shard(experts, mesh=parallel_dims.submesh(*axes, experts=True))
+        shard(group, mesh=mesh)
+        units += [group[0], *apart]
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    if parallel_dims.ep > 1:
+        # FSDP prefetches by letting the host run ahead, which an all-to-all's sizes prevent.
+        for unit, following in pairwise(units):
+            unit.set_modules_to_forward_prefetch([following])
 
 
 def compile_model(model: Decoder, backend: str = "inductor") -> None:
     """Block by block: all share one graph, so depth adds nothing to the wait.
 
-    Compiling `forward` alone keeps FSDP's hooks outside the graph.
+    Compiling `forward` alone keeps FSDP's hooks outside the graph. With expert parallelism a block
+    is three graphs, since the all-to-alls between them have sizes that only the host can read.
     """
     torch.compiler.reset()
     # DDP already overlaps its buckets between blocks, and would only cut the graph into pieces.
     torch._dynamo.config.optimize_ddp = False
     options = _INDUCTOR_OPTIONS if backend == "inductor" else None
     compiled = torch.compile(backend=backend, fullgraph=True, dynamic=False, options=options)
-    for module in (*model.blocks.values(), model.norm):
-        module.forward = compiled(module.forward)
-    model.loss.softmax = compiled(model.loss.softmax)
+    parts: list[tuple[nn.Module, str]] = [(model.norm, "forward"), (model.loss, "softmax")]
+    for block in model.blocks.values():
+        if isinstance(block, MixtureBlock) and isinstance(block.experts, ParallelExperts):
+            parts += [(block, "before_experts"), (block, "after_experts")]
+            parts.append((block.experts, "run_local"))
+        else:
+            parts.append((block, "forward"))
+    for module, name in parts:
+        setattr(module, name, compiled(getattr(module, name)))
 
 
 def build_model(config: RunConfig, parallel_dims: ParallelDims) -> Decoder:
@@ -127,14 +166,19 @@ def build_model(config: RunConfig, parallel_dims: ParallelDims) -> Decoder:
         recompute=config.parallelism.recompute == "full",
         rope_theta=config.rope_theta,
         norm_eps=config.norm_eps,
+        routing=config.routing,
+        step_tokens=config.phase.batch_tokens // parallel_dims.dp,
     )
     model = Decoder(config.shape, settings, _stage_layers(config.shape.layers, parallel_dims))
     if config.runtime.precision == "fp8":
         use_fp8(model)
     if parallel_dims.tp > 1:
         for block in model.blocks.values():
-            plan = _tp_plan(config.shape)
+            plan = _tp_plan(config.shape, block)
             parallelize_module(block, parallel_dims.submesh("tp"), plan, src_data_rank=None)
+    if parallel_dims.ep > 1:
+        for block in model.mixtures.values():
+            block.experts = ParallelExperts(config.shape, parallel_dims.submesh("ep", experts=True))
     if config.runtime.compiled:
         compile_model(model)
     if parallel_dims.dp > 1 and not uses_ddp(config, parallel_dims):
@@ -142,7 +186,7 @@ def build_model(config: RunConfig, parallel_dims: ParallelDims) -> Decoder:
     model.to_empty(device=parallel_dims.device)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            to_local(weight).copy_(shard_like(initial_value(config, name, weight.shape), weight))
+            to_local(weight).copy_(initial_shard(config, name, weight))
     return model
 
 
@@ -194,6 +238,8 @@ class GradientAccumulation:
         for _ in range(2):
             self._model.zero_grad()
             self._ddp(tokens, targets).backward()
+        for block in self._model.mixtures.values():
+            block.router.load.zero_()
         self.zero_grad()
 
     def zero_grad(self) -> None:

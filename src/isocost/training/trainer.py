@@ -20,15 +20,17 @@ from isocost.config.defaults import resolve
 from isocost.config.run_config import AUTO, RunConfig
 from isocost.messages import training as messages
 from isocost.training.corpus import Indices
+from isocost.training.experts import MOST_GROUPS, LoadBalancer, has_grouped_kernel
 from isocost.training.loss import IGNORED
 from isocost.training.model import FP8_MULTIPLE
-from isocost.training.optimizer import Optimizer
+from isocost.training.optimizer import Optimizer, is_experts
 from isocost.training.parallel_dims import (
     ParallelDims,
     describe_device,
     device_name,
     reduced_gradient,
     release_memory,
+    to_local,
 )
 from isocost.training.parallelize import (
     GradientAccumulation,
@@ -56,13 +58,23 @@ def resolve_here(config: RunConfig, parallel_dims: ParallelDims) -> RunConfig:
         raise messages.cuda_graphs_need_one_gpu()
     if resolved.runtime.precision == "fp8":
         _check_fp8(resolved, parallel_dims.device)
+    if config.shape.experts == 1 or device.kind != "cuda":
+        return resolved
+    if not has_grouped_kernel(parallel_dims.device, resolved.runtime.precision):
+        if config.runtime.cuda_graphs is True:
+            raise messages.cuda_graphs_need_grouped_kernel()
+        return replace(resolved, runtime=replace(resolved.runtime, cuda_graphs=False))
+    if (held := config.shape.experts // parallel_dims.ep) > MOST_GROUPS:
+        raise messages.too_many_experts_on_a_gpu(held, MOST_GROUPS)
     return resolved
 
 
 def _check_fp8(config: RunConfig, device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise messages.device_lacks_fp8()
-    sizes = (config.shape.width, config.shape.ffn, config.shape.head_dim, config.phase.context)
+    shape = config.shape
+    inner = (shape.shared_ffn, shape.dense_ffn) if shape.experts > 1 else (shape.ffn,)
+    sizes = (shape.width, *inner, shape.head_dim, config.phase.context)
     if config.parallelism.tp > 1 or any(size % FP8_MULTIPLE for size in sizes):
         raise messages.fp8_needs_aligned_sizes(FP8_MULTIPLE)
 
@@ -83,9 +95,9 @@ def check_state_fits(config: RunConfig, parallel_dims: ParallelDims) -> None:
         memory = torch.cuda.get_device_properties(parallel_dims.device).total_memory
     else:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    shards = parallel_dims.pp * parallel_dims.tp
+    shards = parallel_dims.pp * max(parallel_dims.tp, parallel_dims.ep)
     if config.parallelism.sharding == "zero3":
-        shards *= parallel_dims.dp
+        shards = parallel_dims.world_size
     needed = config.shape.total_params * _STATE_BYTES_PER_PARAM[config.optimizer.name] / shards
     if needed > memory:
         raise messages.optimizer_state_exceeds_memory(
@@ -161,6 +173,11 @@ class Trainer:
         self.model = build_model(config, parallel_dims)
         self._weights = dict(self.model.named_parameters())
         self.optimizer = Optimizer(self._weights, config, parallel_dims, self.model.settings.dtype)
+        self.balancer = None
+        if config.shape.experts > 1:
+            routers = {layer: block.router for layer, block in self.model.mixtures.items()}
+            rate = config.routing.bias_rate
+            self.balancer = LoadBalancer(routers, config.shape, rate, parallel_dims)
         schedule = Pipeline if parallel_dims.pp > 1 else GradientAccumulation
         self._schedule = schedule(self.model, config, parallel_dims)
         self._graphed = GraphedStep(self.train_step) if config.runtime.cuda_graphs else None
@@ -170,6 +187,10 @@ class Trainer:
         """The first steps of a process compile, capture or allocate, and say nothing of speed."""
         on_gpu = self.parallel_dims.device.type == "cuda"
         return STEPS_BEFORE_CAPTURE + 1 if on_gpu or self.parallel_dims.world_size > 1 else 1
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint stores."""
+        return self.optimizer.state_dict() | (self.balancer.state_dict() if self.balancer else {})
 
     def to_device(self, rows: Indices) -> Tensor:
         device = self.parallel_dims.device
@@ -182,9 +203,21 @@ class Trainer:
         """Forward, backward and update on [batch, context + 1] tokens. Returns the mean loss."""
         with torch.enable_grad():
             loss = self._schedule.backward(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
-        self.optimizer.step({name: reduced_gradient(w) for name, w in self._weights.items()})
+        self.optimizer.step(self._gradients())
         self._schedule.zero_grad()
+        if self.balancer:
+            self.balancer.step()
         return loss
+
+    @torch.no_grad()
+    def _gradients(self) -> dict[str, Tensor]:
+        """Of the mean loss over all replicas."""
+        gradients = {name: reduced_gradient(weight) for name, weight in self._weights.items()}
+        # An expert has summed the rows of this many replicas, where FSDP takes their mean.
+        if (replicas := self.parallel_dims.ep // self.parallel_dims.tp) > 1:
+            for name in filter(is_experts, gradients):
+                to_local(gradients[name]).div_(replicas)
+        return gradients
 
     def step(self, rows: Indices, lr_factor: float) -> Tensor:
         """Start a step on this replica's rows, without waiting for it. See `read_losses`."""
