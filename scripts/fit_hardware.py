@@ -181,13 +181,14 @@ def fit(data: Path, left_out: Collection[str] = ()) -> Fitted:
     tables = {name: read_source(name, paths) for name, paths in sources.items()}
     kernels, unknowns = Kernels(data), np.zeros(len(PRIORS) + len(tables) * len(FACTORS))
     for _ in range(2):
-        with shipping(Fitted(constants_at(unknowns), [], [])):
+        with shipping(Fitted(constants_at(unknowns), [], [], {})):
             runs = Runs(tables)
         unknowns = posterior_mode(runs, kernels, unknowns)
     return Fitted(
         constants={name: float(f"{it:.3g}") for name, it in constants_at(unknowns).items()},
         gpus=sorted({setup.gpu.name for setup in runs.tuned_setups}),
         stacks=sorted({setup.runtime.stack for setup in runs.tuned_setups}),
+        mixtures=runs.runs.mixture_ranges(runs.runs.rates(constants_at(unknowns))),
     )
 
 

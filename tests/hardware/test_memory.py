@@ -45,6 +45,13 @@ def test_reserved_memory_is_not_low(data, source):
     assert (predicted / runs.peak_memory_gb).median() == pytest.approx(1, abs=0.06)
 
 
-def test_few_runs_that_ran_are_called_too_large(data):
-    rows = [row for path in data.glob("speed/*.csv") for row in isocost.speed(table=path).rows]
-    assert sum(it.fits is False for it in rows) <= 7
+def test_no_run_that_ran_is_called_too_large(data):
+    rows = [row for path in data.glob("speed*/*.csv") for row in isocost.speed(table=path).rows]
+    assert len(rows) > 1500
+    assert [it.name for it in rows if it.fits is False] == []
+
+
+@pytest.mark.parametrize("stack", ["pytorch-fsdp", "megatron-core", "other"])
+def test_a_run_that_no_software_could_hold_is_called_too_large(stack):
+    row = {"shape": "8192x80", "gpu": "h100", "gpus": 8, "tp": 8, "stack": stack}
+    assert isocost.speed(table=pd.DataFrame([row])).rows[0].fits is False

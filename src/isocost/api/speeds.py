@@ -162,7 +162,8 @@ def speed(
         raise messages.column_needs_speed_table()
     shapes = [resolve_model(each, **pick(ShapeOptions, options)) for each in models]
     names = [each.name if isinstance(each, Shape) else str(each) for each in models]
-    stack = options.get("stack") or usual_stack(max(shapes, key=lambda shape: shape.experts))
+    sparsest = max(shapes, key=lambda shape: shape.experts)
+    stack = options.get("stack") or usual_stack(sparsest, options.get("profile"))
     setup = make_setup(**pick(SetupOptions, options) | {"stack": stack})
     layout, traffic = pick(LayoutOptions, options), pick(ServingOptions, options)
     hourly = parse_optional(price, option("price")) or setup.gpu.price

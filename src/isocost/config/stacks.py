@@ -121,14 +121,20 @@ class Stack:
     most_virtual_stages: int = 1
     uneven_stages: bool = True
     """Stages may hold different numbers of layers, which also offsets the output head."""
+    pads_stages: bool = False
+    """Without that, the last stages may still lack a layer where the stages do not divide them."""
     pipelines_tied: bool = True
     scales_loss: bool = True
     """It has the loss scaling that fp16 needs."""
+    splits_each_expert: bool = True
+    """Tensor parallelism can divide an expert. If not, its GPUs must hold different experts."""
     splits_fp8: bool = True
     """Tensor parallelism works in fp8."""
 
     kernels: Literal["pytorch", "fused", "vendor"] = "pytorch"
     """PyTorch's own; hand-fused with FlashAttention; or the GPU maker's, as Transformer Engine."""
+    fuses_gate_and_loss: bool = True
+    """Unless it runs eagerly."""
     asks_for_cudnn: bool = False
     """PyTorch's attention is told to prefer cuDNN's kernel."""
     most_graphed_params: float = 0
@@ -137,7 +143,7 @@ class Stack:
     prefetches_layers: bool = True
     """ZeRO-3 gathers a whole layer ahead. DeepSpeed's default window is 50M weights."""
     overlaps_experts: bool = False
-    """One micro-batch's tokens travel to their experts while another computes."""
+    """One micro-batch's tokens travel to their experts while another computes, once to a node."""
     overlaps_handoffs: bool = False
     """An interleaved pipeline sends activations while it computes."""
     gradient_bytes: int = 4
@@ -152,6 +158,10 @@ class Stack:
     flash_attention: bool = True
     sequence_parallel: bool = True
     tp_overlap: bool = False
+
+    @property
+    def measured_as(self) -> str:
+        return self.same_as or self.name
 
 
 _FSDP = Stack(
@@ -176,7 +186,8 @@ _STACKS = (
     Stack(
         name="isocost",
         shardings=("zero3", "none"),
-        splits=("tp", "pp"),
+        splits=("tp", "pp", "ep"),
+        splits_each_expert=False,
         recomputes=("none", "full"),
         scales_loss=False,
         splits_fp8=False,
@@ -196,7 +207,12 @@ _STACKS = (
         compiled=True,
     ),
     replace(
-        _MEGATRON, name="megatron", same_as=_MEGATRON.name, uneven_stages=False, gradient_bytes=4
+        _MEGATRON,
+        name="megatron",
+        same_as=_MEGATRON.name,
+        uneven_stages=False,
+        pads_stages=True,
+        gradient_bytes=4,
     ),
     _MEGATRON,
     _FSDP,
@@ -229,6 +245,7 @@ _STACKS = (
         splits=("tp", "pp"),
         recomputes=("none", "full"),
         kernels="fused",
+        fuses_gate_and_loss=False,
         overlaps_gradients=False,
     ),
     replace(_FSDP, name="jax", kernels="fused", tp_overlap=True),

@@ -18,13 +18,20 @@ import numpy as np
 from isocost.arguments import pick, without_none
 from isocost.errors import Diagnostic, StoredDiagnostic
 from isocost.hardware.catalogue import Gpu, load_catalogue, match_gpu
-from isocost.hardware.layout import KEEP_ALL, LayoutArrays, Workload
+from isocost.hardware.extrapolation import measured_ranges
+from isocost.hardware.layout import KEEP_ALL, LayoutArrays, Workload, place
 from isocost.hardware.memory import HEADROOM, memory_bytes, memory_gb, reserved
 from isocost.hardware.profile import Profile, scatter_variance, sensitivities
 from isocost.hardware.setup import SettingOptions, Setup, SetupOptions
 from isocost.hardware.speed_table import SpeedRow, SpeedTable, configurations, in_row
 from isocost.hardware.step_time import tokens_per_second
-from isocost.hardware.throughput import FACTORS, Constants, EffectiveThroughput, fitted
+from isocost.hardware.throughput import (
+    FACTORS,
+    Constants,
+    EffectiveThroughput,
+    MixtureRanges,
+    fitted,
+)
 from isocost.laws.solver import ObjectiveTerm, PseudoHuber, solve
 from isocost.messages import hardware as messages
 from isocost.shapes.arrays import join, take, total
@@ -83,6 +90,12 @@ class Measurements:
         """For each entry, with no profile applied."""
         each = [setup.throughput(constants) for setup in self.setups]
         return replace(take(join(each), self.setup_index), constants=constants)
+
+    def mixture_ranges(self, rates: EffectiveThroughput) -> dict[str, MixtureRanges]:
+        stacks = np.array([setup.runtime.traits.measured_as for setup in self.setups])
+        return measured_ranges(
+            self.work, place(self.work, self.layout, rates), stacks[self.setup_index]
+        )
 
 
 def gather_measurements(
@@ -465,6 +478,19 @@ def _memory_factors(runs: Measurements, rates: EffectiveThroughput) -> dict[str,
     return factors
 
 
+def _mixture_settings(runs: Measurements, gpu: str) -> dict[str, Any]:
+    """What a GPU's mixtures were all taken to have, stated or not. Its factors rest on that."""
+    on_gpu = np.array([it.gpu.name == gpu for it in runs.setups])[runs.setup_index]
+    setups = [runs.setups[it] for it in set(runs.setup_index[on_gpu & (runs.work.experts > 1)])]
+    taken: dict[str, set[Any]] = {
+        "stack": {it.runtime.stack for it in setups},
+        "balanced_routing": {it.balanced_routing for it in setups},
+    }
+    if len({runs.setups[it].runtime.stack for it in set(runs.setup_index[on_gpu])}) > 1:
+        del taken["stack"]
+    return {name: values.pop() for name, values in taken.items() if len(values) == 1}
+
+
 def _shared_settings(runs: Measurements, defaults: SetupOptions) -> dict[str, dict[str, Any]]:
     """For each GPU, what all its rows state. Whoever timed both would train compiled."""
     stated_on: dict[str, list[dict[str, Any]]] = {}
@@ -473,6 +499,7 @@ def _shared_settings(runs: Measurements, defaults: SetupOptions) -> dict[str, di
         stated_on.setdefault(runs.setups[index].gpu.name, []).append(stated | dict(row.options))
     return {
         gpu: {k: v for k, v in rows[0].items() if all(row.get(k) == v for row in rows)}
+        | _mixture_settings(runs, gpu)
         | ({"compiled": True} if any(row.get("compiled") for row in rows) else {})
         for gpu, rows in stated_on.items()
     }
@@ -525,6 +552,7 @@ def calibrate_table(
         settings=_shared_settings(runs, defaults),
         constants=rates.constants,
         memory_factors=_memory_factors(runs, rates),
+        mixtures=runs.mixture_ranges(rates),
         devices=gpus,
         warnings=tuple(map(StoredDiagnostic.of, warnings)),
     )

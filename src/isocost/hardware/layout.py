@@ -153,13 +153,16 @@ class Workload:
 
     gated: Numbers
     ffn: Numbers
+    ffn_unit: Numbers
+    """The greatest common divisor of the feed-forwards' widths."""
     experts: Numbers
     top_k: Numbers
     routed_share: Numbers
     """Share of the layers that have the feed-forward of `ffn`."""
     common_ffn: Numbers
     """Shared experts and dense layers of a mixture, spread over all layers."""
-    active_ffn: Numbers
+    common_share: Numbers
+    """Share of the layers that have either."""
 
     layer_params: Numbers
     expert_params: Numbers
@@ -175,6 +178,7 @@ def make_workload(
     value_width = shapes.heads * shapes.value_dim
     routed_share = 1 - shapes.dense_layers / layers
     routed_params = routed_share * shapes.experts * shapes.ffn_matrices * shapes.width * shapes.ffn
+    widths = shapes.ffn, shapes.shared_ffn, shapes.dense_ffn
     return Workload(
         gpus=each * gpus,
         global_batch=each * global_batch,
@@ -196,11 +200,12 @@ def make_workload(
         attention_flops=attention_flops_per_token(shapes, context, causal=True) / layers,
         gated=shapes.gated,
         ffn=shapes.ffn,
+        ffn_unit=np.gcd.reduce(np.array(widths, dtype=np.int64)).astype(float),
         experts=shapes.experts,
         top_k=shapes.top_k,
         routed_share=routed_share,
         common_ffn=shapes.summed_ffn(0 * each) / layers,
-        active_ffn=shapes.summed_ffn(shapes.top_k) / layers,
+        common_share=np.where(shapes.shared_ffn > 0, 1, 1 - routed_share),
         layer_params=shapes.non_embedding_params / layers,
         expert_params=(shapes.experts > 1) * routed_params,
         embedding_params=shapes.embedding_params,
@@ -219,6 +224,11 @@ class Placement:
     stage_layers: Numbers
     expert_tp: Numbers
     """Expert parallelism keeps each expert whole."""
+    local_experts: Numbers
+    expert_load: Numbers
+    """Tokens that reach the busiest GPU of an expert-parallel group, over the mean."""
+    routed_tokens: Numbers
+    """Copies of tokens that the experts of that GPU take in one micro-batch."""
     vocab: Numbers
     layer_params: Numbers
     embedding_params: Numbers
@@ -234,6 +244,16 @@ class Placement:
     """Weights are gathered again for every pass. A pipeline keeps them through the step."""
 
 
+def busiest_load(work: Workload, ep: Numbers, spread: Numbers) -> Numbers:
+    """1 + spread · sqrt((1 − top_k / experts) / local experts) · E[max of ep standard normals].
+
+    Experts' loads are taken to be independent, so a GPU with more of them is nearer the mean.
+    That expectation is within 0.1 of sqrt(1 + 2.4 ln ep) − 1.
+    """
+    variance = (1 - work.top_k / work.experts) * ep / work.experts
+    return 1 + spread * np.sqrt(variance) * (np.sqrt(1 + 2.4 * np.log(ep)) - 1)
+
+
 def place(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> Placement:
     tokens = layout.micro_batch * work.context / layout.cp
     expert_tp = np.where(layout.ep > 1, 1.0, layout.tp)
@@ -245,12 +265,16 @@ def place(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> P
     embedding = embedding / vocab_tp
     replicas = layout.dp * layout.cp
     in_node = np.minimum(replicas, np.maximum(rates.gpus_per_node / layout.tp, 1))
+    load = busiest_load(work, layout.ep, rates.load_spread) if np.any(layout.ep > 1) else 1.0
     return Placement(
         tokens=tokens,
         norm_tokens=np.where(rates.sequence_parallel, tokens / layout.tp, tokens),
         micro_batches=work.global_batch / (layout.dp * layout.micro_batch),
         stage_layers=stage_layers,
         expert_tp=expert_tp,
+        local_experts=work.experts / layout.ep,
+        expert_load=load,
+        routed_tokens=tokens * expert_tp / layout.tp * work.top_k * load,
         vocab=work.vocab / vocab_tp,
         layer_params=layer_params,
         embedding_params=embedding,
@@ -261,6 +285,15 @@ def place(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> P
         shards=np.where(layout.sharding == HYBRID, in_node, replicas),
         regathers=(layout.sharding >= ZERO3) & (layout.pp == 1) & (replicas > 1),
     )
+
+
+def layer_numbers(
+    work: Workload, layout: LayoutArrays, share: Placement
+) -> tuple[Numbers, Numbers]:
+    """Of a mean layer and a micro-batch: the feed-forwards' hidden numbers, and those routed."""
+    routed = work.routed_share * share.routed_tokens
+    hidden = share.tokens / layout.tp * work.common_ffn + routed * work.ffn / share.expert_tp
+    return hidden, (work.experts > 1) * routed * work.width
 
 
 def sharded_params(share: Placement) -> Numbers:

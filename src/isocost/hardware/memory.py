@@ -5,6 +5,7 @@ some slack. The GPU also holds the CUDA context and NCCL's buffers, which PyTorc
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from isocost.hardware.layout import (
     LayoutArrays,
     Placement,
     Workload,
+    layer_numbers,
     place,
     sharded_params,
 )
@@ -53,6 +55,10 @@ _FUSED_LOGIT_BYTES, _UNFUSED_LOGIT_BYTES = 6, 12
 _SCORE_BYTES = 5
 # Whole activations in flight around the collectives of tensor parallelism.
 _GATHERED_COPIES = 4
+# Tokens sorted by expert, as sent and as received, and their gradient.
+_DISPATCHED_COPIES = 3
+# Of a layer's weights.
+_TWO_MATRICES_SHARE = 2 / 3
 # Muon orthogonalises about this many weights at once, in several copies.
 _MUON_PARAMS, _MUON_BYTES = 2**27, 12
 # As users and maintainers report them: pytorch/pytorch 109888, and NVIDIA/nccl 864 and 1685.
@@ -69,7 +75,10 @@ def conceivable_gb(gpu: Gpu) -> float:
 
 
 def fits(peak_gb: float, tensors_gb: float, gpu: Gpu) -> bool | None:
-    """None where either may be true. An allocator that runs short gives back much of its slack."""
+    """None where either may be true. An allocator that runs short gives back much of its slack.
+
+    `tensors_gb` is that of `leanest_gb`.
+    """
     if peak_gb <= usable_gb(gpu):
         return True
     return None if tensors_gb <= conceivable_gb(gpu) or not gpu.peak_known else False
@@ -93,23 +102,29 @@ def _layer_activations(
     residual = share.norm_tokens * work.width
     composed = rates.eager * work.gated
     # Unless it is fused, a gate keeps its activation as well as its inputs and its product.
-    ffn_copies = 2 + work.gated * (1 + (rates.eager | rates.hand_fused))
+    ffn_copies = 2 + work.gated * (1 + rates.keeps_intermediates)
+    rotates_in_place = np.logical_not(rates.pytorch_kernels | rates.keeps_intermediates)
     rotary = np.maximum(work.gated, rates.own_trainer)
-    rotated = rotary * np.logical_not(rates.eager | rates.vendor_kernels) + work.qk_norm
+    rotated = rotary * np.logical_not(rates.eager | rotates_in_place) + work.qk_norm
     attention = work.query_width + work.kv_width + work.value_width
     attention += rotated * (work.query_width + work.kv_width / 2)
-    routed = (work.experts > 1) * work.routed_share * work.top_k * work.width
-    inner = attention + ffn_copies * work.active_ffn + routed
-    without_scores = ((4 + 8 * composed) * residual + split_tokens * inner) * rates.number_bytes
-    # Transformer Engine keeps the inputs of fp8 matmuls in one byte. Our blocks remake them.
-    matmul_inputs = 2 * residual + split_tokens * (work.active_ffn + routed)
-    spared_bytes = rates.vendor_kernels + rates.own_trainer * (1 - rates.eager) * rates.number_bytes
-    without_scores -= (rates.cast_bytes > 0) * spared_bytes * matmul_inputs
+    hidden, routed = layer_numbers(work, layout, share)
+    # PyTorch weighs the experts' outputs by the router's scores, and so keeps those too.
+    inner = split_tokens * attention + ffn_copies * hidden + (1 + rates.pytorch_kernels) * routed
+    without_scores = ((4 + 8 * composed) * residual + inner) * rates.number_bytes
+    if np.any(rates.spared_input_bytes):
+        stays_wide = rates.wide_experts & (work.experts > 1)
+        ffn_inputs = np.where(stays_wide, split_tokens * work.common_ffn, hidden + routed)
+        without_scores -= rates.spared_input_bytes * (2 * residual + ffn_inputs)
     scores = (1 - rates.flash_attention) * _SCORE_BYTES * split_tokens * work.heads * work.context
     made = without_scores + scores
 
-    alternate = work.query_width + work.kv_width / 2 + work.value_width + work.active_ffn
-    by_operation = (2 * residual + split_tokens * alternate) * rates.number_bytes
+    alternate = work.query_width + work.kv_width / 2 + work.value_width
+    # The tokens that an all-to-all brought are kept, so as not to send them again.
+    received = 2 * (layout.ep > 1) * routed
+    by_operation = (
+        2 * residual + split_tokens * alternate + hidden + received
+    ) * rates.number_bytes
     selective = np.where(rates.pytorch_kernels, by_operation, without_scores)
     kept = np.where(layout.recompute == SELECTIVE, selective, made)
     return np.where(layout.recompute == FULL, residual * rates.number_bytes, kept), made
@@ -127,7 +142,9 @@ def _usual_tensors(
     """
     state_bytes = np.where(rates.master_weights, _FP32_BYTES, rates.number_bytes)
     owned = np.where(layout.sharding == UNSHARDED, share.params, sharded_params(share))
-    in_use = np.minimum(2 * share.layer_params + share.embedding_params, share.params)
+    # Without a whole layer gathered ahead, there is the largest matrix and the next.
+    window = np.where(rates.prefetches_layers, 2, _TWO_MATRICES_SHARE) * share.layer_params
+    in_use = np.minimum(window + share.embedding_params, share.params)
     shards_gradients = (layout.sharding >= ZERO2) & (layout.pp == 1)
 
     kept, made = _layer_activations(work, layout, rates, share)
@@ -135,7 +152,7 @@ def _usual_tensors(
     in_flight = np.minimum(share.micro_batches, 1 + (layout.pp - 1) * interleaving)
     one_micro_batch = share.stage_layers * kept
     chunks = np.where(rates.remakes_logits, rates.loss_chunks, 1)
-    logit_bytes = np.where(rates.eager | rates.hand_fused, _UNFUSED_LOGIT_BYTES, _FUSED_LOGIT_BYTES)
+    logit_bytes = np.where(rates.keeps_intermediates, _UNFUSED_LOGIT_BYTES, _FUSED_LOGIT_BYTES)
     logits = share.tokens * share.vocab / chunks * logit_bytes
     # The first stage holds the most micro-batches, and the last holds the logits.
     last_is_fullest = logits >= (in_flight - 1) * one_micro_batch
@@ -143,9 +160,12 @@ def _usual_tensors(
     # Transformer Engine stacks sum gradients in the format that they exchange.
     gradient_bytes = np.where(rates.vendor_kernels, rates.gradient_bytes, state_bytes)
     gathered = (layout.tp > 1) * _GATHERED_COPIES * share.tokens * work.width * rates.number_bytes
+    gathered += _DISPATCHED_COPIES * layer_numbers(work, layout, share)[1] * rates.number_bytes
+    # Transformer Engine caches an fp8 copy of each matrix for either pass.
+    weight_bytes = rates.number_bytes + 2 * (rates.vendor_kernels & (rates.cast_bytes > 0))
     moments = 2 - rates.muon * (1 - share.embedding_params / share.params)
     return {
-        "weights": rates.number_bytes * np.where(share.regathers, in_use, share.params),
+        "weights": weight_bytes * np.where(share.regathers, in_use, share.params),
         "gradients": gradient_bytes * np.where(shards_gradients, owned, share.params),
         "optimizer": owned * (state_bytes * (moments + (rates.master_weights | share.regathers))),
         "activations": activations + np.maximum(made - kept, made / 4),
@@ -312,6 +332,25 @@ def allocated(parts: Mapping[str, Numbers]) -> Numbers:
 
 def allocated_gb(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> Numbers:
     return total(tensor_bytes(work, layout, rates, place(work, layout, rates))) / BYTES_PER_GB
+
+
+def leanest_gb(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> Numbers:
+    """The tensors, less what options that no setting states may spare. Ours has no such options.
+
+    Eager code can call a fused gate and loss, and any code but Transformer Engine's can remake the
+    outputs of norms and gates, as Llama 3's did. The selective recomputation of Megatron-Core takes
+    a list of modules, which may cover nearly the whole layer.
+    """
+    is_known = rates.own_trainer | rates.vendor_kernels
+    lean = replace(
+        rates,
+        keeps_intermediates=is_known & rates.keeps_intermediates,
+        spared_input_bytes=np.where(is_known, rates.spared_input_bytes, rates.number_bytes),
+    )
+    by_module = rates.vendor_kernels & (layout.recompute == SELECTIVE)
+    return allocated_gb(
+        work, replace(layout, recompute=np.where(by_module, FULL, layout.recompute)), lean
+    )
 
 
 def memory_gb(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> Numbers:

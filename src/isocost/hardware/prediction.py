@@ -27,6 +27,7 @@ from isocost.hardware.memory import (
     NEAR_LEANEST,
     allocated,
     fits,
+    leanest_gb,
     memory_bytes,
     memory_gb,
     reserved,
@@ -131,6 +132,7 @@ def speeds_of(candidates: LayoutCandidates, extra_log_sd: Numbers = 0) -> list[S
     memory = _memory_parts_gb(work, layout, rates)
     step, peak_gb = total(seconds), total(memory)
     reserved_gb, allocated_gb = reserved(memory), allocated(memory)
+    least_gb = leanest_gb(work, layout, rates)
     speed = work.global_batch * work.context / step
     margin = np.exp(Z_90 * np.hypot(setup.log_sd(work, layout), extra_log_sd))
     utilisation = mfu(speed, work.flops_per_token, work.gpus, setup.gpu.mfu_peak_flops)
@@ -143,7 +145,7 @@ def speeds_of(candidates: LayoutCandidates, extra_log_sd: Numbers = 0) -> list[S
             memory_gb=float(peak_gb[i]),
             reserved_gb=float(reserved_gb[i]),
             allocated_gb=float(allocated_gb[i]),
-            fits=fits(peak_gb[i], allocated_gb[i], setup.gpu),
+            fits=fits(peak_gb[i], least_gb[i], setup.gpu),
             mfu=None if utilisation is None else float(utilisation[i]),
             precision_mfu=None if utilisation is None else float(utilisation[i] / own_peak),
             layout=layout.layout(i),

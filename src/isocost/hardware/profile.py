@@ -19,7 +19,14 @@ from isocost.files import FilePath, from_stored, read_settings, stored_text, wri
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.layout import LayoutArrays, Workload
 from isocost.hardware.step_time import tokens_per_second
-from isocost.hardware.throughput import FACTORS, PRIORS, Constants, EffectiveThroughput, fitted
+from isocost.hardware.throughput import (
+    FACTORS,
+    PRIORS,
+    Constants,
+    EffectiveThroughput,
+    MixtureRanges,
+    fitted,
+)
 from isocost.messages import hardware as messages
 from isocost.results import to_json
 from isocost.shapes.arrays import Numbers
@@ -53,7 +60,7 @@ def group_spreads(gpu: Gpu, runtime: Runtime, network_is_stated: bool) -> dict[s
 
     So does a network whose rate had to be assumed. Those three come last, in that order.
     """
-    stack = runtime.traits.same_as or runtime.stack
+    stack = runtime.traits.measured_as
     on_cpu = gpu.family == "cpu"
     of_gpu, of_stack, of_pair = [0.5 * USUAL_SPREAD], [0.7 * USUAL_SPREAD], [0.5 * USUAL_SPREAD]
     if gpu.name not in fitted().gpus:
@@ -128,6 +135,8 @@ class Profile:
     """Those that differed under a stack, or under its eager mode, in format 1."""
     memory_factors: dict[str, float] = field(default_factory=dict)
     """For each stack: the peak memory measured over the peak expected, and at least 1."""
+    mixtures: dict[str, MixtureRanges] = field(default_factory=dict)
+    """For each stack on which mixtures were measured."""
     devices: tuple[Gpu, ...] = ()
     """The GPUs as they were described, which is what the log factors are relative to."""
     warnings: tuple[StoredDiagnostic, ...] = ()

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from isocost.hardware.server import WIDE_BYTES, ServerArrays
-from isocost.hardware.step_time import ProcessGroup
+from isocost.hardware.step_time import ProcessGroup, other_nodes_reached
 from isocost.hardware.throughput import FACTORS, Constants
 from isocost.shapes.arrays import Numbers, ShapeArrays, soft_maximum
 from isocost.shapes.shape import (
@@ -209,7 +209,7 @@ class Replica:
         reduced = 2 * WIDE_BYTES * shapes.width
         nodes = self.gpus / everyone.in_node
         inside = np.minimum(shapes.top_k, everyone.in_node) / rates.link_bytes_per_s
-        outside = (nodes - 1) * (1 - (1 - 1 / nodes) ** shapes.top_k) / rates.network_bytes_per_s
+        outside = other_nodes_reached(nodes, shapes.top_k) / rates.network_bytes_per_s
         dispatch = _DISPATCH_BYTES * shapes.width * np.maximum(inside, outside) / self.gpus
         # Between nodes, engines run one half of the batch while the other's tokens travel.
         dispatch = dispatch * np.where(nodes > 1, rates.ep_exposed, 1)

@@ -6,14 +6,21 @@ the parts already chosen leave open. `every_layout` is exhaustive, and `fastest_
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import isqrt
 
 import numpy as np
 
 from isocost.config.run_config import Parallelism
 from isocost.config.stacks import RECOMPUTES, SHARDINGS
-from isocost.hardware.layout import LAYOUT_FIELDS, LayoutArrays, Workload, make_workload
+from isocost.hardware.layout import (
+    LAYOUT_FIELDS,
+    SELECTIVE,
+    UNSHARDED,
+    LayoutArrays,
+    Workload,
+    make_workload,
+)
 from isocost.hardware.memory import memory_gb, usable_gb
 from isocost.hardware.setup import Setup
 from isocost.hardware.step_time import step_seconds, tokens_per_second
@@ -29,6 +36,9 @@ _WORKLOADS_AT_ONCE = 1250
 _FINALISTS = 4
 _PROMISING_SPLITS = 10
 _FEW_SHARDINGS = 2
+_LIKELY_CHUNKS, _LEAST_LIKELY_EP = 8, 8
+# Micro-batches in a step, for each stage of a pipeline.
+_TURNS, _TURNS_OF_MIXTURES = 8, 2
 _UNAVOIDABLE = ("matmuls", "attention", "elementwise", "loss", "stragglers")
 # The unavoidable share of a step at which a workload skips each round of the search.
 _GOOD_ENOUGH = (1, 0.94, 0.8)
@@ -47,6 +57,10 @@ class LayoutCandidates:
 
     def with_layout(self, **changes: Numbers) -> "LayoutCandidates":
         return replace(self, layout=replace(self.layout, **changes))
+
+    def joined(self, other: "LayoutCandidates") -> "LayoutCandidates":
+        entry = np.concatenate([self.entry, other.entry])
+        return replace(self, entry=entry, layout=join([self.layout, other.layout]))
 
     def of_work(self, name: str) -> np.ndarray:
         return getattr(self.work, name)[self.entry]
@@ -96,7 +110,7 @@ def _tp_options(c: LayoutCandidates) -> np.ndarray:
     runtime = c.setup.runtime
     supported = "tp" in runtime.traits.splits
     supported &= runtime.traits.splits_fp8 or runtime.number_format not in ("fp8", "fp4")
-    divided = ["kv_heads", "ffn"]
+    divided = ["kv_heads", "ffn_unit"]
     if runtime.traits.splits_vocab:
         divided.append("vocab")
     if runtime.sequence_parallel:
@@ -116,7 +130,7 @@ def _cp_options(c: LayoutCandidates) -> np.ndarray:
 def _pp_options(c: LayoutCandidates) -> np.ndarray:
     stack, layers = c.setup.runtime.traits, c.of_work("layers")
     supported = ("pp" in stack.splits) & (stack.pipelines_tied | (c.of_work("tied") == 0))
-    sizes = [c.gpus_left()] if stack.uneven_stages else [c.gpus_left(), layers]
+    sizes = [c.gpus_left()] if stack.uneven_stages or stack.pads_stages else [c.gpus_left(), layers]
     return _common_divisors(*sizes, most=supported * layers)
 
 
@@ -127,16 +141,24 @@ def _dp_options(c: LayoutCandidates) -> np.ndarray:
 
 def _ep_options(c: LayoutCandidates) -> np.ndarray:
     most = np.inf if "ep" in c.setup.runtime.traits.splits else 1
-    return _common_divisors(c.of_work("gpus") / c.layout.pp, c.of_work("experts"), most=most)
+    experts = c.of_work("experts")
+    options = _common_divisors(c.of_work("gpus") / c.layout.pp, experts, most=most)
+    if c.setup.runtime.traits.splits_each_expert:
+        return options
+    return _only(options, (experts == 1)[:, None] | _is_whole(options / c.layout.tp[:, None]))
 
 
 def _sharding_options(c: LayoutCandidates) -> np.ndarray:
     names = c.setup.runtime.traits.shardings
     alone = (c.layout.dp * c.layout.cp == 1)[:, None]
     in_one_node = (c.of_work("gpus") / c.layout.pp <= c.setup.gpu.gpus_per_node)[:, None]
+    # Experts that are spread over a node have no replicas there to be sharded among.
+    spreads_experts = (c.layout.ep > 1)[:, None]
     kinds = np.array(names)
-    same_as_another = np.where(alone, kinds != "none", in_one_node & (kinds == "hybrid"))
-    return _only(np.array([SHARDINGS.index(name) for name in names]), ~same_as_another)
+    pointless = np.where(
+        alone, kinds != "none", (in_one_node | spreads_experts) & (kinds == "hybrid")
+    )
+    return _only(np.array([SHARDINGS.index(name) for name in names]), ~pointless)
 
 
 def _recompute_options(c: LayoutCandidates) -> np.ndarray:
@@ -218,8 +240,14 @@ def every_layout(work: Workload, setup: Setup, given: LayoutArrays) -> LayoutCan
     return branch(start(work, setup, given), *OPTIONS)
 
 
-def _fitting(candidates: LayoutCandidates) -> LayoutCandidates:
+def fitting(candidates: LayoutCandidates) -> LayoutCandidates:
+    """Those that leave headroom in memory."""
     return candidates.kept(evaluate(memory_gb, candidates) <= usable_gb(candidates.setup.gpu))
+
+
+def best_few(candidates: LayoutCandidates, count: int) -> LayoutCandidates:
+    speeds = evaluate(tokens_per_second, candidates)
+    return candidates.kept(best_of_each(candidates.entry, speeds, count))
 
 
 def _largest(options: np.ndarray, most: Numbers) -> np.ndarray:
@@ -227,19 +255,26 @@ def _largest(options: np.ndarray, most: Numbers) -> np.ndarray:
 
 
 def _with_likely_batching(candidates: LayoutCandidates) -> LayoutCandidates:
-    """Those that fit, each with the micro-batch and interleaving that usually suit it."""
+    """Those that fit, each with the micro-batch and interleaving that usually suit it.
+
+    Memory is taken as linear in the micro-batch, and v virtual stages as adding 1/v to that part.
+    """
     ones = np.ones(len(candidates.entry))
     smallest = candidates.with_layout(micro_batch=ones, virtual_stages=ones)
     least_gb = evaluate(memory_gb, smallest)
     spare_gb = usable_gb(candidates.setup.gpu) - least_gb
-    fitting, least_gb = smallest.kept(spare_gb >= 0), least_gb[spare_gb >= 0]
-    doubled = fitting.with_layout(micro_batch=2 * fitting.layout.micro_batch)
+    found, least_gb = smallest.kept(spare_gb >= 0), least_gb[spare_gb >= 0]
+    doubled = found.with_layout(micro_batch=2 * found.layout.micro_batch)
     gb_per_sequence = np.maximum(evaluate(memory_gb, doubled) - least_gb, 1e-9)
-    most = 1 + spare_gb[spare_gb >= 0] / gb_per_sequence
-    pp = fitting.layout.pp
-    most = np.where(pp > 1, np.minimum(most, fitting.replica_batch() / (8 * pp)), most)
-    fitting = fitting.with_layout(micro_batch=_largest(OPTIONS["micro_batch"](fitting), most))
-    return fitting.with_layout(virtual_stages=_largest(OPTIONS["virtual_stages"](fitting), 8))
+    room = 1 + spare_gb[spare_gb >= 0] / gb_per_sequence
+    pp, chunks = found.layout.pp, _largest(OPTIONS["virtual_stages"](found), _LIKELY_CHUNKS)
+    chunks = np.where(room >= 1 + 1 / chunks, chunks, 1)
+    # Experts gain more from a large micro-batch than the longer bubble costs.
+    turns = np.where(found.of_work("experts") > 1, _TURNS_OF_MIXTURES, _TURNS)
+    in_pipeline = np.minimum(room / (1 + (chunks > 1) / chunks), found.replica_batch() / turns / pp)
+    most = np.where(pp > 1, in_pipeline, room)
+    found = found.with_layout(micro_batch=_largest(OPTIONS["micro_batch"](found), most))
+    return found.with_layout(virtual_stages=_largest(OPTIONS["virtual_stages"](found), chunks))
 
 
 def _useful_share(work: Workload, layout: LayoutArrays, rates: EffectiveThroughput) -> Numbers:
@@ -247,9 +282,16 @@ def _useful_share(work: Workload, layout: LayoutArrays, rates: EffectiveThroughp
     return sum(parts[name] for name in _UNAVOIDABLE) / total(parts)
 
 
-def _best_few(candidates: LayoutCandidates, count: int = _FINALISTS) -> LayoutCandidates:
-    speeds = evaluate(tokens_per_second, candidates)
-    return candidates.kept(best_of_each(candidates.entry, speeds, count))
+def _undominated(splits: LayoutCandidates, *names: str) -> LayoutCandidates:
+    """Branches on these parts, without the choices that another beats in both time and memory."""
+    tried, runtime = branch(splits, *names), splits.setup.runtime
+    layout = tried.layout
+    beaten = (layout.sharding == UNSHARDED) & (layout.dp * layout.cp > 1)
+    beaten &= "zero1" in runtime.traits.shardings
+    # Megatron's selective kind recomputes attention, whose scores a fused kernel does not keep.
+    if runtime.traits.kernels != "pytorch" and runtime.flash_attention:
+        beaten |= layout.recompute == SELECTIVE
+    return tried.kept(~beaten)
 
 
 def _promising(splits: LayoutCandidates) -> LayoutCandidates:
@@ -257,47 +299,87 @@ def _promising(splits: LayoutCandidates) -> LayoutCandidates:
     names = splits.setup.runtime.traits.shardings
     leanest = max(SHARDINGS.index(name) for name in names if name != "hybrid")
     lean = splits.with_layout(sharding=np.full(len(splits.entry), float(leanest)))
-    best = _best_few(_with_likely_batching(branch(lean, "recompute")), _PROMISING_SPLITS)
+    best = best_few(_with_likely_batching(_undominated(lean, "recompute")), _PROMISING_SPLITS)
     return best.with_layout(sharding=np.full(len(best.entry), np.nan))
+
+
+def _with_likely_ep(splits: LayoutCandidates, best: np.ndarray) -> LayoutCandidates:
+    """Branches on ep: the largest up to a workload's `best` so far, where that is not 0.
+
+    Else every one, but that experts spread over a node before memory is saved by dearer splits.
+    """
+    options = OPTIONS["ep"](splits)
+    known = best[splits.entry, None]
+    is_dear = (splits.layout.tp > 1) | (splits.layout.pp > _LEAST_LIKELY_EP)
+    least = (is_dear * _largest(options, _LEAST_LIKELY_EP))[:, None]
+    nearest = _largest(options, known)[:, None]
+    rows, columns = np.nonzero(np.where(known > 0, options == nearest, options >= least))
+    return splits.kept(rows).with_layout(ep=options[rows, columns])
 
 
 def _finalists(work: Workload, setup: Setup) -> LayoutCandidates:
     """Splits are tried from simple to elaborate, until a workload has one that wastes little."""
     open_parts = {name: np.full(len(work.gpus), np.nan) for name in LAYOUT_FIELDS}
-    splits = branch(start(work, setup, LayoutArrays(**open_parts)), "tp", "cp", "pp", "dp", "ep")
+    splits = branch(start(work, setup, LayoutArrays(**open_parts)), "tp", "cp", "pp", "dp")
     tp, cp, pp = splits.layout.tp, splits.layout.cp, splits.layout.pp
     unusual = (cp > 1) | (tp > setup.gpu.gpus_per_node) | (pp > splits.replica_batch())
     rounds = np.where(unusual, 2, tp * pp > 1)
-    useful, found = np.zeros(len(work.gpus)), []
+    useful, best_ep = np.zeros((2, len(work.gpus)))
+    found = splits.kept(slice(0))
     for number, enough in enumerate(_GOOD_ENOUGH):
         tried = splits.kept((rounds == number) & (useful[splits.entry] < enough))
+        if not len(tried.entry):
+            continue
+        tried = _with_likely_ep(tried, best_ep * (number == 2))
         if number and len(setup.runtime.traits.shardings) > _FEW_SHARDINGS:
             tried = _promising(tried)
-        found.append(_best_few(_with_likely_batching(branch(tried, "sharding", "recompute"))))
-        np.maximum.at(useful, found[-1].entry, evaluate(_useful_share, found[-1]))
-    entry = np.concatenate([each.entry for each in found])
-    return _best_few(LayoutCandidates(work, setup, entry, join([each.layout for each in found])))
+        tried = _with_likely_batching(_undominated(tried, "sharding", "recompute"))
+        found = best_few(found.joined(tried), _FINALISTS)
+        if number < len(_GOOD_ENOUGH) - 1:
+            best = found.kept(np.unique(found.entry, return_index=True)[1])
+            useful[best.entry], best_ep[best.entry] = evaluate(_useful_share, best), best.layout.ep
+    return found
 
 
 @dataclass(frozen=True)
 class Fastest:
     """An entry for each workload. Its figures are zero where no layout fits."""
 
-    tokens_per_s: FloatArray
-    memory_gb: FloatArray
-    log_sd: FloatArray
-    layouts: LayoutArrays
+    winners: LayoutCandidates
+    """One for each workload that has a layout."""
+
+    def _spread(self, values: np.ndarray) -> FloatArray:
+        every_entry = np.zeros(len(self.winners.work.gpus))
+        every_entry[self.winners.entry] = values
+        return every_entry
+
+    @cached_property
+    def tokens_per_s(self) -> FloatArray:
+        return self._spread(evaluate(tokens_per_second, self.winners))
+
+    @cached_property
+    def memory_gb(self) -> FloatArray:
+        return self._spread(evaluate(memory_gb, self.winners))
+
+    @cached_property
+    def log_sd(self) -> FloatArray:
+        best = self.winners
+        return self._spread(best.setup.log_sd(take(best.work, best.entry), best.layout))
+
+    @cached_property
+    def layouts(self) -> LayoutArrays:
+        parts = vars(self.winners.layout)
+        return LayoutArrays(**{name: self._spread(values) for name, values in parts.items()})
 
     def layout(self, entry: int) -> Parallelism:
         return self.layouts.layout(entry)
 
 
-def _winners(work: Workload, setup: Setup) -> tuple[np.ndarray, LayoutArrays]:
+def _winners(work: Workload, setup: Setup) -> LayoutCandidates:
     finalists = _finalists(work, setup)
     reopened = np.full(len(finalists.entry), np.nan)
     finalists = finalists.with_layout(micro_batch=reopened, virtual_stages=reopened)
-    best = _best_few(_fitting(branch(finalists, "micro_batch", "virtual_stages")), 1)
-    return best.entry, best.layout
+    return best_few(fitting(branch(finalists, "micro_batch", "virtual_stages")), 1)
 
 
 def fastest_layouts(
@@ -311,19 +393,7 @@ def fastest_layouts(
     work = make_workload(shapes, context, gpus, global_batch)
     entries, layouts = [], []
     for first in range(0, max(len(work.gpus), 1), _WORKLOADS_AT_ONCE):
-        entry, layout = _winners(take(work, slice(first, first + _WORKLOADS_AT_ONCE)), setup)
-        entries.append(first + entry)
-        layouts.append(layout)
-    winners = LayoutCandidates(work, setup, np.concatenate(entries), join(layouts))
-
-    def spread(values: np.ndarray) -> FloatArray:
-        every_entry = np.zeros(len(work.gpus))
-        every_entry[winners.entry] = values
-        return every_entry
-
-    return Fastest(
-        spread(evaluate(tokens_per_second, winners)),
-        spread(evaluate(memory_gb, winners)),
-        spread(setup.log_sd(take(work, winners.entry), winners.layout)),
-        LayoutArrays(**{name: spread(values) for name, values in vars(winners.layout).items()}),
-    )
+        best = _winners(take(work, slice(first, first + _WORKLOADS_AT_ONCE)), setup)
+        entries.append(first + best.entry)
+        layouts.append(best.layout)
+    return Fastest(LayoutCandidates(work, setup, np.concatenate(entries), join(layouts)))

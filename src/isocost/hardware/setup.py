@@ -28,7 +28,8 @@ from isocost.config.stacks import (
 from isocost.errors import Diagnostic
 from isocost.files import FilePath
 from isocost.hardware.catalogue import Gpu, find_gpu, match_gpu
-from isocost.hardware.layout import LayoutArrays, Workload
+from isocost.hardware.extrapolation import extrapolation_log_sd
+from isocost.hardware.layout import LayoutArrays, Workload, place
 from isocost.hardware.profile import (
     Profile,
     ProfileSource,
@@ -93,6 +94,11 @@ class SoftwareOptions(TypedDict, total=False):
     master_weights: Annotated[bool | None, "Whether weights and optimizer state are kept in fp32."]
     loss_chunks: Annotated[int | None, "Checkpointed pieces that the logits are computed in."]
     optimizer: Annotated[Literal[OptimizerName, "adam"] | None, "The optimizer. Default: adamw."]
+    balanced_routing: Annotated[
+        bool | None,
+        "Whether every expert is forced to get as many tokens, as benchmarks do. Default: no, but "
+        "yes in a speed table's rows on any stack but isocost.",
+    ]
 
 
 @option_group("Hardware")
@@ -150,6 +156,7 @@ class Setup:
     optimizer: OptimizerName = "adamw"
     profile: Profile | None = None
     network_is_stated: bool = False
+    balanced_routing: bool = False
 
     def group_spreads(self) -> dict[str, np.ndarray]:
         return group_spreads(self.gpu, self.runtime, self.network_is_stated)
@@ -170,7 +177,13 @@ class Setup:
 
     def throughput(self, constants: Constants) -> EffectiveThroughput:
         """With no profile applied."""
-        return effective_throughput(self.gpu, self.runtime, constants, self.optimizer)
+        return effective_throughput(
+            self.gpu,
+            self.runtime,
+            constants,
+            self.optimizer,
+            balanced_routing=self.balanced_routing,
+        )
 
     @cached_property
     def rates(self) -> EffectiveThroughput:
@@ -190,7 +203,20 @@ class Setup:
         systematic = np.abs((sensitivity @ self._posterior[1] * sensitivity).sum(axis=1))
         scatter = self.profile.scatter if self.profile and self.is_calibrated else 1
         between_runs = scatter_variance(work, sensitivity, self.rates.constants)
-        return np.sqrt(systematic + scatter**2 * between_runs)
+        return np.sqrt(systematic + scatter**2 * between_runs + self._beyond(work, layout) ** 2)
+
+    def _beyond(self, work: Workload, layout: LayoutArrays) -> Numbers:
+        """The standard deviation that a mixture adds where it is unlike any that was measured."""
+        if not np.any(work.experts > 1):
+            return 0.0
+        own = self.profile.mixtures if self.profile and self.is_calibrated else {}
+        stack, published = self.runtime.traits.measured_as, fitted().mixtures
+        return extrapolation_log_sd(
+            work,
+            place(work, layout, self.rates),
+            [*published.values(), *own.values()],
+            stack_is_measured=stack in published | own,
+        )
 
     @property
     def is_calibrated(self) -> bool:
@@ -198,7 +224,7 @@ class Setup:
 
     def software_options(self) -> dict[str, Any]:
         """The value of each of `SoftwareOptions`."""
-        values = vars(self.runtime) | {"optimizer": self.optimizer}
+        values = vars(self.runtime) | vars(self)
         values["loss_chunks"] = priced_loss_chunks(self.runtime)
         return {name: values[name] for name in SoftwareOptions.__annotations__}
 
@@ -244,9 +270,17 @@ def describe_software(runtime: Runtime, optimizer: str) -> Diagnostic:
     )
 
 
-def usual_stack(shape: Shape) -> StackName | None:
-    """A stack for a model with experts, which our own trainer cannot train. None is the default."""
-    return None if shape.experts == 1 else "megatron-core"
+def usual_stack(shape: Shape, profile: ProfileSource | None) -> StackName | None:
+    """For a mixture, that of the published ones, unless the profile timed some on its own.
+
+    None leaves it to the profile or the default.
+    """
+    if shape.experts == 1:
+        return None
+    if profile is not None and (measured := load_profile(profile)).mixtures:
+        has_one = all("stack" in it for it in measured.settings.values())
+        return None if has_one else parse_choice("stack", min(measured.mixtures))
+    return "megatron-core"
 
 
 def _on_cluster(gpu: Gpu, gpus_per_node: int | None, gigabits: float | None) -> Gpu:
@@ -281,6 +315,7 @@ def _software(
         name: parse_choice(name, it) if name in CHOICES else it for name, it in options.items()
     }
     optimizer = given.pop("optimizer", "adamw")
+    given.pop("balanced_routing", None)
     if "loss_chunks" in given:
         given["loss_chunks"] = parse_count(given["loss_chunks"], "loss_chunks")
     if gpu.family == "tpu":
@@ -311,10 +346,12 @@ def make_setup(*, measured: bool = False, **options: Unpack[SetupOptions]) -> Se
     settings = without_none(pick(SettingOptions, options))
     if profile:
         _check_same_device(gpu, profile)
-        measured = measured or gpu.name in profile.gpus
         settings = (
             _measured_settings(profile.settings.get(gpu.name, {}), settings.get("stack")) | settings
         )
     gpu = _on_cluster(gpu, settings.get("gpus_per_node"), settings.get("internode_gbps_per_node"))
-    runtime, optimizer = _software(gpu, pick(SoftwareOptions, settings), measured=measured)
-    return Setup(gpu, runtime, optimizer, profile, "internode_gbps_per_node" in settings)
+    is_timed = measured or (profile is not None and gpu.name in profile.gpus)
+    runtime, optimizer = _software(gpu, pick(SoftwareOptions, settings), measured=is_timed)
+    # Published benchmarks force the balance, and our own trainer cannot.
+    balanced = settings.get("balanced_routing", measured and runtime.stack != DEFAULT_STACK)
+    return Setup(gpu, runtime, optimizer, profile, "internode_gbps_per_node" in settings, balanced)

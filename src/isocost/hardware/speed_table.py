@@ -40,7 +40,14 @@ from isocost.shapes.models import typed_shape
 from isocost.shapes.shape import DEFAULT_CONTEXT, Shape
 
 _COUNTS = ("gpus_per_node", "loss_chunks", "virtual_stages", "dp", "tp", "pp", "cp", "ep")
-_FLAGS = ("compiled", "flash_attention", "sequence_parallel", "tp_overlap", "master_weights")
+_FLAGS = (
+    "compiled",
+    "flash_attention",
+    "sequence_parallel",
+    "tp_overlap",
+    "master_weights",
+    "balanced_routing",
+)
 _FEATURE_COLUMNS = (
     Column("qk_norm", "flag"),
     Column("experts", "count", ("num_experts",)),
@@ -325,7 +332,8 @@ def _row_options(row: SpeedRow, defaults: SetupOptions) -> dict[str, Any]:
     gpu = row.gpu or defaults.get("gpu")
     if not (gpu or defaults.get("profile")):
         raise messages.speed_row_needs_gpu()
-    return {"gpu": gpu, "stack": defaults.get("stack") or usual_stack(_shape(row)), **row.options}
+    stack = defaults.get("stack") or usual_stack(_shape(row), defaults.get("profile"))
+    return {"gpu": gpu, "stack": stack, **row.options}
 
 
 def _setup(options: Any, devices: Sequence[Gpu]) -> Setup:

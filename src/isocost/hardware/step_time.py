@@ -21,6 +21,7 @@ from isocost.hardware.layout import (
     LayoutArrays,
     Placement,
     Workload,
+    layer_numbers,
     place,
     sharded_params,
 )
@@ -86,9 +87,10 @@ def matmul_seconds(
     tiles = batch * np.ceil(rows / rates.tile) * np.ceil(columns / rates.tile)
     waves = tiles / rates.sms
     waves = waves + constants["wave_waste"] * (np.ceil(waves) - waves)
-    ramp = rates.ramp_depth if flops is None else constants["ramp_depth"]
+    flops = rates.matmul_flops if flops is None else flops
+    ramp = np.where(flops == rates.matmul_flops, rates.ramp_depth, constants["ramp_depth"])
     depth = inner + ramp / GPU_TILE * rates.tile
-    wave_seconds = 2 * rates.sms * rates.tile**2 / (rates.matmul_flops if flops is None else flops)
+    wave_seconds = 2 * rates.sms * rates.tile**2 / flops
     numbers = batch * (inner * (rows + columns) + rows * columns)
     traffic = numbers * (rates.number_bytes / rates.activation_bytes_per_s)
     return soft_maximum(waves * depth * wave_seconds, traffic) + rates.kernel_seconds
@@ -120,16 +122,22 @@ def _linear(
 def _matmuls(
     work: Workload, layout: LayoutArrays, rates: EffectiveThroughput, share: Placement
 ) -> Passes:
-    """A layer's QKV, output, up and down projections, split as in Megatron. Experts are batched."""
+    """A layer's QKV, output, up and down projections, split as in Megatron.
+
+    The busiest GPU's experts make one batch of small matmuls, whose rows are an expert's tokens.
+    """
     tokens, width, tp = share.tokens, work.width, layout.tp
-    experts = work.experts / layout.ep
-    routed, ffn = tokens * share.expert_tp / tp * work.top_k / experts, work.ffn / share.expert_tp
+    experts, ffn = share.local_experts, work.ffn / share.expert_tp
+    routed, flops = share.routed_tokens / experts, None
     ffn_weight = work.routed_share * misalignment(rates, ffn)
+    if np.any(is_mixture := work.experts > 1):
+        ffn_weight = ffn_weight * np.where(is_mixture, rates.constants["expert_matmuls"], 1)
+        flops = np.where(is_mixture & rates.wide_experts, rates.head_flops, rates.matmul_flops)
     linears = [
         (1, _linear(rates, tokens, width, work.qkv_columns / tp)),
         (1, _linear(rates, tokens, work.value_width / tp, width)),
-        (ffn_weight, _linear(rates, routed, width, (1 + work.gated) * ffn, experts)),
-        (ffn_weight, _linear(rates, routed, ffn, width, experts)),
+        (ffn_weight, _linear(rates, routed, width, (1 + work.gated) * ffn, experts, flops)),
+        (ffn_weight, _linear(rates, routed, ffn, width, experts, flops)),
     ]
     if np.any(work.common_ffn):
         common = _linear(rates, tokens, width, (2 + work.gated) * work.common_ffn / tp)
@@ -165,6 +173,11 @@ def _attention(
     return Passes(forward, np.where(rates.flash_attention, fused, unfused))
 
 
+def _routed_layers(work: Workload) -> Numbers:
+    """The share of the layers that have a router."""
+    return (work.experts > 1) * work.routed_share
+
+
 def _by_fusion(rates: EffectiveThroughput, fused: float, eager: float) -> Numbers:
     return fused + rates.unfused * (eager - fused)
 
@@ -179,18 +192,24 @@ def _elementwise(
     norms = 2 * _NORM_TRAFFIC * share.norm_tokens * work.width
     norms += split_tokens * rotated * (_ROTARY_TRAFFIC * work.gated + _NORM_TRAFFIC * work.qk_norm)
     norms *= 1 + (constants["composed_passes"] - 1) * rates.unfused * work.gated
-    activations = work.active_ffn * (
-        _UNGATED_TRAFFIC + (_GATED_TRAFFIC - _UNGATED_TRAFFIC) * work.gated
-    )
+    hidden, routed = layer_numbers(work, layout, share)
+    # Where tensor parallelism splits each expert, every GPU of the group sorts all the tokens.
+    routed = routed if constants["stack_details"] else routed / share.expert_tp
+    activations = hidden * (_UNGATED_TRAFFIC + (_GATED_TRAFFIC - _UNGATED_TRAFFIC) * work.gated)
     passes = _by_fusion(rates, constants["fused_passes"], constants["eager_passes"])
-    traffic = (norms + split_tokens * activations) * passes * rates.number_bytes
-    routed = (work.experts > 1) * work.routed_share * work.top_k * work.width
-    traffic += constants["routing_bytes"] * split_tokens * routed
+    traffic = (norms + activations) * passes * rates.number_bytes
+    traffic += constants["routing_bytes"] * routed
     if np.any(rates.cast_bytes):
-        inner = work.qkv_columns + work.value_width + (2 + work.gated) * work.active_ffn
-        traffic += rates.cast_bytes * split_tokens * (4 * work.width + 2 * routed + inner)
+        common = split_tokens * work.common_ffn
+        around = split_tokens * (4 * work.width + work.qkv_columns + work.value_width)
+        traffic += rates.cast_bytes * (around + (2 + work.gated) * common)
+        ffn_bytes = np.where(work.experts > 1, rates.expert_cast_bytes, rates.cast_bytes)
+        traffic += ffn_bytes * ((2 + work.gated) * (hidden - common) + 2 * routed)
     kernels = np.where(rates.eager, _EAGER_KERNELS, _FUSED_KERNELS)
     seconds = traffic / rates.activation_bytes_per_s + kernels * rates.kernel_seconds
+    # An expert's own small kernels each leave the GPU part idle as they start and end.
+    per_expert = rates.loops_experts * constants["expert_us"] / constants["kernel_us"]
+    seconds += _routed_layers(work) * share.local_experts * per_expert * rates.kernel_seconds
     return Passes(_ELEMENTWISE_FORWARD_SHARE * seconds, seconds)
 
 
@@ -297,7 +316,8 @@ def _tensor_seconds(
     size = share.tokens * work.width * rates.number_bytes
     regathers = rates.pytorch_kernels & (layout.recompute == SELECTIVE)
     passes = 2 + (layout.recompute == FULL) + rates.constants["redone_gathers"] * regathers
-    blocks = 2 - (layout.ep > 1)
+    # Shared experts and dense layers stay split.
+    blocks = 2 - (layout.ep > 1) * (1 - rates.constants["stack_details"] * work.common_share)
     # Our compiled blocks do not remake their own output.
     count = passes * blocks - rates.own_trainer * (layout.recompute == FULL)
     return count * rates.tp_exposed * all_reduce_seconds(rates, size, layout.tp)
@@ -327,25 +347,39 @@ def _context_seconds(
     )
 
 
+def other_nodes_reached(nodes: Numbers, top_k: Numbers) -> Numbers:
+    """The expected number that hold any of a token's experts, its own node aside."""
+    return (nodes - 1) * (1 - (1 - 1 / nodes) ** top_k)
+
+
 def _expert_seconds(
     work: Workload, layout: LayoutArrays, rates: EffectiveThroughput, share: Placement
 ) -> Numbers:
     """For a layer and micro-batch: the dispatch and combine all-to-alls, in each pass.
 
     Each takes the longer of sending top_k · (1 − 1/ep) copies of a token over the link, and
-    (n − 1) · (1 − (1 − 1/n)^top_k) copies over the network between n nodes. A stack that
-    runs them beside another micro-batch's compute leaves `ep_exposed` of that.
+    top_k · (1 − 1/n) over the network between n nodes, and waits for the busiest GPU. DeepEP and
+    its kin cross once to each node, which makes that (n − 1) · (1 − (1 − 1/n)^top_k) copies.
+
+    Megatron runs them beside another micro-batch's compute, and leaves `ep_exposed` of their time.
+    It cannot under full recomputation, or in a pipeline with no virtual stages.
     """
     if not np.any(layout.ep > 1):
         return 0 * share.tokens
     group = ProcessGroup(rates, layout.ep)
     token_bytes = share.tokens / layout.tp * work.width * rates.number_bytes
     inside = work.top_k * (1 - 1 / layout.ep) / rates.link_bytes_per_s
-    # A token crosses once to each other node that holds one of its experts.
     nodes = layout.ep / group.in_node
-    outside = (nodes - 1) * (1 - (1 - 1 / nodes) ** work.top_k) / rates.network_bytes_per_s
-    exchanges = 2 * (2 + (layout.recompute == FULL)) * work.routed_share * rates.ep_exposed
-    return exchanges * (token_bytes * np.maximum(inside, outside) + group.latency)
+    copies = work.top_k * (1 - 1 / nodes)
+    if not np.all(rates.sends_every_copy):
+        copies = np.where(rates.sends_every_copy, copies, other_nodes_reached(nodes, work.top_k))
+    sending = (
+        token_bytes * share.expert_load * np.maximum(inside, copies / rates.network_bytes_per_s)
+    )
+    in_turn = (layout.recompute == FULL) | ((layout.pp > 1) & (layout.virtual_stages == 1))
+    exposed = np.where(in_turn * rates.constants["stack_details"], 1, rates.ep_exposed)
+    exchanges = 2 * (2 + (layout.recompute == FULL)) * work.routed_share
+    return exchanges * exposed * (sending + group.latency)
 
 
 def _send_recv_seconds(
@@ -430,9 +464,22 @@ def _host_seconds(
         constants["host_ms"]
         + constants["host_collective_ms"] * (1.0 * (layout.tp > 1) + share.regathers)
         + constants["host_routing_ms"] * (work.experts > 1)
+        + constants["host_expert_ms"]
+        * rates.loops_experts
+        * _routed_layers(work)
+        * share.local_experts
     )
     milliseconds *= (work.gpus > 1) | (share.params > rates.most_graphed_params)
     return milliseconds * rates.host_scale * (1 + (layout.recompute != KEEP_ALL) / 3)
+
+
+def _routing_wait_seconds(
+    work: Workload, layout: LayoutArrays, rates: EffectiveThroughput
+) -> Numbers:
+    """The GPU idles while the host reads token counts, to size all-to-alls or experts' kernels."""
+    reads = (layout.ep > 1) | (rates.loops_experts > 0)
+    passes = reads * _routed_layers(work) * (1 + (layout.recompute == FULL))
+    return passes * rates.constants["routing_sync_ms"] * rates.host_scale
 
 
 def _slowest_stage(
@@ -445,7 +492,9 @@ def _slowest_stage(
 
     fair = np.floor((work.layers + head) / layout.pp)
     balanced = np.minimum(with_earlier_stages_of(fair), with_earlier_stages_of(fair + 1))
-    return np.where(rates.uneven_stages, balanced, np.ceil(work.layers / layout.pp) + head)
+    most = np.ceil(work.layers / layout.pp)
+    last = np.where(rates.pads_stages, np.floor(work.layers / layout.pp), most)
+    return np.where(rates.uneven_stages, balanced, np.maximum(most, last + head))
 
 
 def step_seconds(
@@ -468,6 +517,7 @@ def step_seconds(
     in_layer["experts"] = _expert_seconds(work, layout, rates, share)
     busy = total(in_layer)
     layer = soft_maximum(busy, _host_seconds(work, layout, rates, share))
+    layer += _routing_wait_seconds(work, layout, rates)
     in_layer["launches"] = np.maximum(layer - busy, 0)
     loss = _loss_seconds(work, rates, share)
 

@@ -65,10 +65,19 @@ PRIORS = {
     "block_casts": Prior(1.5, 0.4, "cost of casts with a scale for each block, over one scale", 1),
     "fp4_casts": Prior(1.5, 0.4, "further cost of fp4's rotation and stochastic rounding", 1),
     "routing_bytes": Prior(30, 0.5, "bytes moved to sort a number to its expert and back"),
+    # Experts. No published run bears on a constant whose log_sd is 0.
+    "expert_us": Prior(20, 0.7, "microseconds that a GPU loses to each of its experts' kernels", 0),
+    "narrow_experts": Prior(2, 0.5, "growth of an expert's fixed costs when it is cast to fp8", 1),
+    "expert_matmuls": Prior(1.1, 0.1, "time of a grouped matmul over that of a batched one", 1),
+    "padded_experts": Prior(1.5, 0.4, "cost of experts' casts where fp8 pads and transposes", 1),
+    "routing_sync_ms": Prior(1, 0.7, "milliseconds idle while the host reads the token counts", 0),
+    "load_spread": Prior(0.2, 0, "standard deviation of an expert's tokens, over their mean", 0),
+    "stack_details": Prior(1, 0, "1 follows how each stack lays out experts and stages", 0),
     # The host
     "host_ms": Prior(1.2, 0.4, "milliseconds to launch a layer, forward and backward"),
     "host_collective_ms": Prior(0.8, 0.5, "more for tensor parallelism, and for sharded weights"),
     "host_routing_ms": Prior(3, 0.5, "more for a layer of experts"),
+    "host_expert_ms": Prior(0.08, 0.7, "more for each expert that has kernels of its own", 0),
     "vendor_host": Prior(0.8, 0.4, "host time under the maker's kernels, which graph layers", 1),
     # Communication
     "link_share": Prior(0.75, 0.15, "share of the link's rate that a collective reaches"),
@@ -94,6 +103,8 @@ SCATTER = {"compute_scatter": 0.05, "traffic_scatter": 0.1, "expert_scatter": 0.
 """Standard deviations of log speed about a calibrated model. They are kept with the constants."""
 
 Constants = dict[str, float]
+MixtureRanges = dict[str, tuple[float, float]]
+"""The least and greatest of each size of a layer of experts, over some measured runs."""
 
 
 FACTORS = ("overall", "matmul", "attention", "memory", "overhead", "link", "network")
@@ -102,6 +113,7 @@ FACTORS = ("overall", "matmul", "attention", "memory", "overhead", "link", "netw
 _STREAMING_SHARE = 0.85
 """Share of the datasheet's memory bandwidth that a plain copy reaches."""
 _POWER_LIMITED = ("hopper", "blackwell", "blackwell-ultra")
+_GROUPED_MATMUL = ("hopper", "blackwell", "blackwell-ultra")
 _HALVINGS: dict[NumberFormat, int] = {"fp8": 1, "fp4": 2}
 GPU_TILE, _CPU_TILE = 128, 8
 # From timing our own trainer on one core of an AMD EPYC. Its 16-bit kernels take longer to start.
@@ -114,6 +126,8 @@ class Fitted(NamedTuple):
     gpus: list[str]
     """The GPUs, and below them the stacks, that the measurements covered."""
     stacks: list[str]
+    mixtures: dict[str, MixtureRanges]
+    """For each stack on which mixtures were measured."""
 
 
 @cache
@@ -154,6 +168,9 @@ class EffectiveThroughput:
     """Share of eager code's extra memory traffic that is paid."""
     ramp_depth: Numbers
     hand_fused: Numbers
+    keeps_intermediates: Numbers
+    """The gate and the loss are composed of plain operations, each of which keeps its input."""
+    prefetches_layers: Numbers
     vendor_kernels: Numbers
     flash_attention: Numbers
     sequence_parallel: Numbers
@@ -165,10 +182,21 @@ class EffectiveThroughput:
     own_trainer: Numbers
     muon: Numbers
     uneven_stages: Numbers
+    pads_stages: Numbers
     overlaps_gradients: Numbers
     cast_bytes: Numbers
+    expert_cast_bytes: Numbers
+    spared_input_bytes: Numbers
+    """Of each number that enters a matmul, those not kept for the backward pass."""
     tp_exposed: Numbers
     ep_exposed: Numbers
+    load_spread: Numbers
+    loops_experts: Numbers
+    """Times over that each expert pays its fixed costs. One grouped kernel pays none."""
+    wide_experts: Numbers
+    """Experts stay in 16 bits when the other matmuls are narrower."""
+    sends_every_copy: Numbers
+    """A token crosses to a node once for each of its experts there."""
     handoff_exposed: Numbers
     unfetched: Numbers
     memory_factor: Numbers = 1.0
@@ -250,7 +278,12 @@ def priced_loss_chunks(runtime: Runtime) -> int:
 
 
 def effective_throughput(
-    gpu: Gpu, runtime: Runtime, constants: Constants, optimizer: OptimizerName = "adamw"
+    gpu: Gpu,
+    runtime: Runtime,
+    constants: Constants,
+    optimizer: OptimizerName = "adamw",
+    *,
+    balanced_routing: bool = False,
 ) -> EffectiveThroughput:
     stack, on_cpu = runtime.traits, gpu.family == "cpu"
     halvings = _HALVINGS.get(runtime.number_format, 0)
@@ -263,6 +296,14 @@ def effective_throughput(
     sends_narrow = halvings and runtime.precision != "fp8-rowwise"
     gathered = constants["narrow_gathers"] if sends_narrow else 1.0
     host = constants["vendor_host"] if stack.kernels == "vendor" else 1.0
+    by_stack = constants["stack_details"] > 0
+    # PyTorch's grouped matmul takes 16 bits, and loops over the experts on other GPUs.
+    wide_experts = by_stack and stack.kernels == "pytorch"
+    is_grouped = (wide_experts and gpu.family in _GROUPED_MATMUL) or gpu.family == "tpu"
+    expert_casts = constants["narrow_experts"] if halvings and not wide_experts else 1.0
+    padding = constants["padded_experts"] if gpu.family == "hopper" else 1.0
+    cast_bytes, own_trainer = _cast_bytes(runtime, constants), stack.name == "isocost"
+    remakes = own_trainer and not runtime.is_eager
     return EffectiveThroughput(
         slowdown=1.0,
         matmul_flops=_matmul_flops(gpu, runtime.number_format, constants),
@@ -289,6 +330,8 @@ def effective_throughput(
         unfused=constants["left_unfused"] if stack.kernels == "fused" else float(runtime.is_eager),
         ramp_depth=constants["ramp_depth"] * constants["narrow_ramp"] ** halvings,
         hand_fused=stack.kernels == "fused",
+        keeps_intermediates=runtime.is_eager or not stack.fuses_gate_and_loss,
+        prefetches_layers=stack.prefetches_layers,
         vendor_kernels=stack.kernels == "vendor",
         flash_attention=runtime.flash_attention,
         sequence_parallel=runtime.sequence_parallel,
@@ -297,13 +340,21 @@ def effective_throughput(
         remakes_logits=priced_loss_chunks(runtime) > 1 and stack.most_logits == np.inf,
         most_logits=stack.most_logits,
         splits_vocab=stack.splits_vocab,
-        own_trainer=stack.name == "isocost",
+        own_trainer=own_trainer,
         muon=optimizer == "muon",
         uneven_stages=stack.uneven_stages,
+        pads_stages=by_stack and stack.pads_stages,
         overlaps_gradients=stack.overlaps_gradients,
-        cast_bytes=_cast_bytes(runtime, constants),
+        cast_bytes=cast_bytes,
+        expert_cast_bytes=0.0 if wide_experts else padding * cast_bytes,
+        # Transformer Engine keeps the inputs of fp8 matmuls in one byte. Our blocks remake them.
+        spared_input_bytes=bool(halvings) * ((stack.kernels == "vendor") + remakes * number_bytes),
         tp_exposed=gathered * (constants["tp_exposed"] if runtime.tp_overlap else 1.0),
         ep_exposed=constants["ep_exposed"] if stack.overlaps_experts else 1.0,
+        load_spread=0.0 if balanced_routing else constants["load_spread"],
+        loops_experts=0.0 if is_grouped else expert_casts,
+        wide_experts=wide_experts,
+        sends_every_copy=by_stack and not stack.overlaps_experts,
         handoff_exposed=constants["handoff_exposed"] if stack.overlaps_handoffs else 1.0,
         unfetched=0.0 if stack.prefetches_layers else constants["unfetched"],
         constants=constants,

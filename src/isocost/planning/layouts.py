@@ -5,29 +5,27 @@ left open are searched, as in `speed`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from isocost.errors import InputError, IsocostError
 from isocost.hardware.layout import SPLITS, LayoutArrays, make_workload, stack_layouts, stated_gpus
-from isocost.hardware.memory import memory_gb, usable_gb
+from isocost.hardware.memory import usable_gb
 from isocost.hardware.prediction import Speed, predict_speed
 from isocost.hardware.search import (
     OPTIONS,
     Fastest,
     LayoutCandidates,
-    best_of_each,
+    best_few,
     branch,
-    evaluate,
     fastest_layouts,
+    fitting,
     start,
 )
 from isocost.hardware.setup import Setup
-from isocost.hardware.step_time import tokens_per_second
 from isocost.messages import requests as messages
-from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, stack_shapes, take
+from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, stack_shapes
 from isocost.shapes.shape import Shape
 
 GivenLayout = Mapping[str, Any]
@@ -69,11 +67,6 @@ def _as_given(candidates: LayoutCandidates, given: LayoutArrays, *names: str) ->
     return candidates
 
 
-def _fastest_that_fit(candidates: LayoutCandidates, count: int) -> LayoutCandidates:
-    fitting = candidates.kept(evaluate(memory_gb, candidates) <= usable_gb(candidates.setup.gpu))
-    return fitting.kept(best_of_each(fitting.entry, evaluate(tokens_per_second, fitting), count))
-
-
 def _offers(setup: Setup, layout: GivenLayout) -> bool:
     stack = setup.runtime.traits
     choices = {"sharding": stack.shardings, "recompute": stack.recomputes}
@@ -106,19 +99,9 @@ def fastest_as_given(
     tried = _as_given(tried, given, *(name for name in OPTIONS if name not in _BATCHING))
     tried = _as_given(tried, stack_layouts([{"micro_batch": 1, **layout}]), "micro_batch")
     tried = _as_given(tried, stack_layouts([{"virtual_stages": 1, **layout}]), "virtual_stages")
-    tried = _fastest_that_fit(tried, _FINALISTS if count > _FEW_WORKLOADS else _FINALISTS_OF_FEW)
+    tried = best_few(fitting(tried), _FINALISTS if count > _FEW_WORKLOADS else _FINALISTS_OF_FEW)
     tried = tried.with_layout(**dict.fromkeys(_BATCHING, np.full(len(tried.entry), np.nan)))
-    best = _fastest_that_fit(_as_given(tried, given, *_BATCHING), 1)
-
-    def spread(values: FloatArray) -> FloatArray:
-        return np.bincount(best.entry, values, count).astype(float)
-
-    return Fastest(
-        spread(evaluate(tokens_per_second, best)),
-        spread(evaluate(memory_gb, best)),
-        spread(setup.log_sd(take(work, best.entry), best.layout)),
-        replace(given, **{name: spread(part) for name, part in vars(best.layout).items()}),
-    )
+    return Fastest(best_few(fitting(_as_given(tried, given, *_BATCHING)), 1))
 
 
 def fastest_speed(

@@ -1,0 +1,165 @@
+"""Mixtures of experts: each cost moves as it should, and a search finds no free lunch."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import isocost
+from isocost.hardware.layout import LAYOUT_FIELDS, busiest_load, make_workload
+from isocost.hardware.prediction import predict_speed
+from isocost.hardware.search import fastest_layouts
+from isocost.hardware.setup import make_setup
+from isocost.shapes.arrays import stack_shapes
+from isocost.shapes.shape import make_shape
+
+from .test_step import layout_of, memory, seconds
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SIZES = {"heads": 32, "kv_heads": 4, "head_dim": 128, "vocab": 151_936}
+QWEN_30B = make_shape(2048, 48, ffn=768, experts=128, top_k=8, **SIZES)
+SPREAD = layout_of(dp=16, ep=16, sharding="zero1")
+
+
+def step(layout=SPREAD, stack="megatron", **options):
+    return seconds(layout, **{"shape": QWEN_30B, "stack": stack} | options)
+
+
+@pytest.mark.parametrize(("experts", "ep"), [(128, 1), (128, 2), (128, 8), (64, 64), (256, 64)])
+def test_the_busiest_gpu_is_as_a_simulation_finds(experts, ep):
+    work = make_workload(stack_shapes([replace(QWEN_30B, experts=experts, top_k=1)]), 1, 1, 1)
+    loads = np.random.default_rng(0).normal(1, 0.2, (2000, ep, experts // ep)).mean(axis=2)
+    assert busiest_load(work, ep, 0.2) == pytest.approx(loads.max(axis=1).mean(), abs=0.02)
+
+
+def test_a_real_router_costs_time_and_memory_only_across_gpus():
+    real, even = (step(balanced_routing=it) for it in (False, True))
+    assert all(real[it] > 1.02 * even[it] for it in ("matmuls", "elementwise", "experts"))
+    real, even = (memory(SPREAD, shape=QWEN_30B, balanced_routing=it) for it in (False, True))
+    assert real["activations"] > 1.05 * even["activations"]
+    assert step(layout_of(), balanced_routing=False) == step(layout_of(), balanced_routing=True)
+
+
+@pytest.mark.parametrize("stack", ["megatron", "torchtitan", "isocost"])
+def test_at_equal_flops_more_and_finer_experts_are_slower(stack):
+    def total(**sizes):
+        layout = replace(SPREAD, sharding="none", micro_batch=2)
+        shape = replace(QWEN_30B, **sizes)
+        return sum(step(layout, stack, shape=shape, balanced_routing=True).values())
+
+    assert np.all(np.diff([total(experts=it) for it in (64, 256, 1024)]) > 0)
+    finer = [total(experts=16 * it, top_k=it, ffn=6144 // it) for it in (1, 4, 8, 16)]
+    assert np.all(np.diff(finer) > 0)
+
+
+def test_a_plain_all_to_all_sends_every_copy_between_nodes():
+    plain, once = (
+        step(stack=it, internode_gbps_per_node=8, layout=replace(SPREAD, recompute="full"))
+        for it in ("torchtitan", "megatron")
+    )
+    assert plain["experts"] / once["experts"] == pytest.approx(4, rel=0.01)
+
+
+def test_a_pipeline_overlaps_expert_traffic_only_with_virtual_stages():
+    plain, interleaved = (step(replace(SPREAD, pp=2, virtual_stages=it)) for it in (1, 2))
+    assert plain["experts"] > 1.1 * interleaved["experts"]
+
+
+def test_pytorch_keeps_experts_in_16_bits():
+    def gain(stack):
+        wide, narrow = (step(stack=stack, precision=it)["matmuls"] for it in ("bf16", "fp8"))
+        return wide / narrow
+
+    assert 1 < gain("torchtitan") < 1.25 < gain("megatron")
+
+
+def test_fsdp_gathers_idle_experts_too():
+    few, many = (
+        step(layout_of(dp=64, sharding="zero3"), "torchtitan", shape=replace(QWEN_30B, experts=it))
+        for it in (64, 256)
+    )
+    assert many["data"] > 3.5 * few["data"]
+    assert many["optimizer"] > 3.5 * few["optimizer"]
+
+
+def test_the_interval_widens_away_from_the_published_mixtures():
+    def width(stack="megatron", **sizes):
+        layout = vars(replace(SPREAD, sharding="none"))
+        shape, setup = replace(QWEN_30B, **sizes), make_setup(stack=stack)
+        speed = predict_speed(shape, 4096, 16, 256, setup, layout).tokens_per_s
+        return speed.high / speed.low
+
+    assert width() < width(experts=1024) < width(experts=8192)
+    assert width() < width(ffn=96)
+    assert width() < width("torchtitan")
+
+
+def test_a_prime_number_of_layers_can_be_pipelined():
+    setup, shape = make_setup(stack="megatron"), replace(QWEN_30B, layers=61)
+    assert predict_speed(shape, 4096, 64, 512, setup, {"pp": 8}).layout.pp == 8
+
+
+def test_our_trainer_never_splits_an_expert():
+    setup = make_setup(stack="isocost")
+    assert predict_speed(QWEN_30B, 4096, 64, 512, setup, {"tp": 4}).layout.ep % 4 == 0
+    with pytest.raises(isocost.InputError, match="ep cannot be 2"):
+        predict_speed(QWEN_30B, 4096, 64, 512, setup, {"tp": 4, "ep": 2})
+
+
+@pytest.mark.parametrize("stack", ["isocost", "torchtitan", "megatron"])
+def test_the_pruned_search_nearly_matches_the_whole_one(stack):
+    random, setup, shares = np.random.default_rng(0), make_setup(stack=stack), []
+    for width, experts in zip((1024, 2048, 4096) * 4, 2 ** random.integers(4, 9, 12), strict=True):
+        sizes = {"ffn": width // 4, "kv_heads": 8, "experts": int(experts), "top_k": 8}
+        shape = make_shape(width, width // 96, **sizes)
+        gpus = 2 ** max(3, int(np.log2(shape.total_params / 5e8)))
+        (pruned,) = fastest_layouts(stack_shapes([shape]), gpus, 1024, 4096, setup).tokens_per_s
+        shares.append(pruned / predict_speed(shape, 4096, gpus, 1024, setup).tokens_per_s.value)
+    assert 0.85 < min(shares) <= max(shares) <= 1 + 1e-9
+    assert np.mean(shares) > 0.98
+
+
+def row_of(**cells):
+    sizes = {it: getattr(QWEN_30B, it) for it in ("width", "layers", "ffn", "experts", "top_k")}
+    run = {"gpu": "h100", "gpus": 16, "context": 4096, "global_batch": 256, "stack": "megatron"}
+    return pd.DataFrame([sizes | SIZES | run | vars(SPREAD) | cells])
+
+
+def test_a_calibrated_mixture_is_predicted_as_it_was_measured():
+    for cells in ({}, {"balanced_routing": False}):
+        profile = isocost.calibrate(row_of(tokens_per_s=130_000, **cells))
+        (row,) = isocost.speed(table=row_of(**cells), profile=profile).rows
+        asked = {"gpus": 16, "context": 4096, "global_batch": 256} | vars(SPREAD)
+        (model,) = isocost.speed(QWEN_30B, profile=profile, **asked).rows
+        assert model.tokens_per_s.value == pytest.approx(row.tokens_per_s.value)
+        assert model.tokens_per_s.value == pytest.approx(130_000, rel=0.05)
+
+
+# What release 0.1 predicts from profile-1.json.
+@pytest.mark.parametrize(
+    ("cells", "speed"),
+    [
+        ({}, 71621.22),
+        ({"stack": "torchtitan", "precision": "fp8", "recompute": "full"}, 55094.05),
+        ({"dp": 8, "tp": 2, "ep": 1}, 70452.32),
+        ({"dp": 4, "tp": 2, "pp": 2, "ep": 8, "layers": 47, "shared_ffn": 768}, 64976.82),
+    ],
+)
+def test_a_released_profile_keeps_its_speeds(cells, speed):
+    table = row_of(**{"stack": "megatron-core"} | cells).drop(columns="gpu")
+    (row,) = isocost.speed(table=table, profile=Path(__file__).with_name("profile-1.json")).rows
+    assert row.tokens_per_s.value == pytest.approx(speed, rel=1e-6)
+
+
+def test_the_search_promises_little_more_than_tuned_runs_measured(data):
+    runs = pd.concat(map(pd.read_csv, data.glob("speed-extra/*.csv"))).query("experts > 1")
+    job = ["gpu", "gpus", "width", "context", "precision"]
+    tuned = runs.sort_values("tokens_per_s").drop_duplicates(job, keep="last")
+    rows = isocost.speed(table=tuned.drop(columns=list(LAYOUT_FIELDS))).rows
+    promised = np.array([it.tokens_per_s.value for it in rows]) / tuned.tokens_per_s
+    assert promised.median() == pytest.approx(1, abs=0.05)
+    assert promised.max() < 1.35
+    assert all(it.layout.ep > 1 for it in rows)
