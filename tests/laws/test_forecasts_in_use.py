@@ -105,7 +105,7 @@ def test_a_published_formula_is_kept_and_its_interval_holds_the_measurement():
 
 def test_a_law_with_no_term_for_shape_borrows_the_effect_that_plan_uses():
     def forecast(width, layers):
-        plan = isocost.plan(model=f"{width}x{layers}", tokens="12B")
+        plan = isocost.plan(model=f"{width}x{layers}", tokens="12B", law="besiroglu")
         run = {"params": plan.params, "tokens": plan.loss_basis["tokens"]}
         loss = loss_of("besiroglu", **run, width=width, layers=layers)
         assert loss.value == approx(plan.loss.value, abs=2e-3)
@@ -137,7 +137,7 @@ def test_a_shape_that_cannot_hold_the_parameters_is_refused(cli):
     [
         ("gadre-c4", {"vocab": [128_256] * 2}, "tokenizer"),
         ("besiroglu", {"vocab": [256, 32_000]}, "tokenizer"),
-        ("besiroglu", {"experts": [1, 64]}, "dense"),
+        ("besiroglu", {"experts": [1, 64]}, "active_params"),
     ],
 )
 def test_rows_of_another_kind_of_model_are_refused(law, columns, phrase):

@@ -104,10 +104,13 @@ def test_total_and_active_parameters_are_not_confused():
 
     runs = mixtures(0).rename(columns={"params": "active_params"})
     runs["params"] = runs.active_params * runs.pop("experts")
-    with pytest.raises(InputError, match="params=HEADER"):
-        isocost.fit(runs, form=Form(loss))
-    fit = isocost.fit(runs, form=Form(loss), column="params=params", resamples=0)
+    fit = isocost.fit(runs, form=Form(loss), resamples=0)
     assert values_of(fit) == approx(TRUTH, rel=1e-3)
+    run = {"params": 8e9, "active_params": 1e9, "tokens": 2e10}
+    for asked in (run, {"at": pd.DataFrame([run])}):
+        (found,) = isocost.predict(fit, **asked).predictions
+        assert (found.params, found.active_params, found.flops) == (8e9, 1e9, 1.2e20)
+        assert found.loss.value == approx(loss(**run, **TRUTH), rel=1e-4)
 
 
 def test_variables_come_from_a_mapping_or_a_table(fit):

@@ -232,7 +232,7 @@ def test_planned_runs_are_completed_and_checked(write):
 )
 def test_active_parameters_are_n_in_any_spelling(write, finals, header, cell):
     assert finals(write(f"N,{header},D,loss\n1e9,{cell},1e10,3")) == [(2e8, 1e10, 3)]
-    with pytest.raises(InputError, match="Or name N"):
+    with pytest.raises(InputError, match="Or leave it out"):
         load_runs(write(f"N,{header},D,loss\n1e9,some,1e10,3"))
 
 

@@ -31,10 +31,11 @@ def halves(table, one, other):
     return np.where(table["params"] < 2e8, one, other)
 
 
-def fitted(table, **flags):
+def fitted(table, sparsity=1, **flags):
     """The rows behind the law, and its forecast with the interval."""
     fit = isocost.fit(table, form="chinchilla", resamples=20, **flags)
-    answer = isocost.predict(fit.law, params="7B", tokens="140B").to_dict()
+    run = {"params": sparsity * 7e9, "active_params": "7B", "tokens": "140B"}
+    answer = isocost.predict(fit.law, **run).to_dict()
     loss = answer["predictions"][0]["loss"]
     return [fit.runs_used, loss["value"], loss["low"], loss["high"]]
 
@@ -181,16 +182,19 @@ def test_repeating_or_reordering_rows_changes_no_fit_or_plan(seed):
 def test_compute_is_counted_on_active_parameters(clean, header):
     table = ladder()
     mixtures = table.assign(params=8 * table.params, **{header: table.params})
-    assert fitted(mixtures) == clean
-    assert fitted(mixtures.rename(columns={"params": "total_params"})) == clean
-    assert "mixtures" in " ".join(isocost.fit(mixtures, form="chinchilla", resamples=0).warnings)
+    assert fitted(mixtures, 8) == clean
+    assert fitted(mixtures.rename(columns={"params": "total_params"}), 8) == clean
+    assert "mixtures" in " ".join(isocost.fit(mixtures, form="chinchilla", resamples=0).notes)
 
 
 def test_mixtures_are_not_taken_for_dense_models(cli, saved):
     table = ladder()
-    both = table.assign(active_params=table.params, params=halves(table, 1, 8) * table.params)
-    assert cli("fit", saved(both)).refused("dense", "--where")
-    assert cli("fit", saved(table.assign(experts=8))).refused("--column params=")
+    assert cli("fit", saved(table.assign(experts=8))).refused("Row 2", "active_params")
+    active = table.rename(columns={"params": "active_params"})
+    assert cli("fit", saved(active.assign(experts=halves(table, 1, 8)))).refused("total")
+    assert [it.code for it in isocost.fit(active, resamples=0).warnings] == ["total_params_unknown"]
+    swapped = table.assign(active_params=8 * table.params)
+    assert cli("fit", saved(swapped)).refused("160M active parameters of 20M")
 
 
 @pytest.mark.parametrize("header", ["flops", "flops_budget"])

@@ -4,6 +4,7 @@ Each imports its own numerics, so that no command waits for those of another.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
 
@@ -17,13 +18,15 @@ from isocost.laws.forms import AnyForm, FormName
 from isocost.laws.law import Law
 from isocost.laws.published import LawSource, load_law
 from isocost.laws.saved import save_law
-from isocost.laws.variables import Asked, Counting, Points, stand_ins
+from isocost.laws.variables import SPARSITY, Asked, Counting, Points, stand_ins
+from isocost.messages import experts as expert_messages
 from isocost.messages import laws as messages
 from isocost.messages import option
 from isocost.messages import tuning as tuning_messages
 from isocost.runs.options import ColumnOptions, ReadOptions, RunSources, TableSource
 from isocost.shapes.arrays import FloatArray
-from isocost.shapes.shape import textbook_flops
+from isocost.shapes.models import Model, ShapeOptions, resolve_model, shape_features
+from isocost.shapes.shape import Shape, textbook_flops
 
 if TYPE_CHECKING:
     from isocost.laws.fit_result import Fit
@@ -88,16 +91,12 @@ def _runs_for(form: AnyForm | None, runs: RunSources, options: ReadOptions) -> "
     if form is None or not form.other_variables:
         return _load(form, (), runs, options)
     try:
-        table = _load(form, form.other_variables, runs, options)
+        return _load(form, form.other_variables, runs, options)
     except InputError as error:
         _load(form, (), runs, options)  # A fault that is not the form's is raised as it is.
         raise messages.form_columns_unread(
             form.name, form.other_variables, error.diagnostic
         ) from error
-    points = table.points
-    if "active_params" in form.other_variables and points["params"].equals(points["active_params"]):
-        raise messages.params_read_as_active(form.name)
-    return table
 
 
 def _load(
@@ -144,8 +143,10 @@ def _parse_resamples(resamples: Quantity) -> int:
 @command("predict")
 def predict(
     law: LawSource,
+    model: Model | None = None,
     *,
     params: Quantities | None = None,
+    active_params: Quantities | None = None,
     tokens: Quantities | None = None,
     flops: Quantities | None = None,
     unique_tokens: Quantities | None = None,
@@ -153,14 +154,17 @@ def predict(
     layers: Quantities | None = None,
     variables: Mapping[str, Quantities] | str | Sequence[str] | None = None,
     at: TableSource | None = None,
+    **options: Unpack[ShapeOptions],
 ) -> "Predictions":
     """Forecast the loss of runs, with a 90% interval.
 
     Args:
         law: A file saved by `fit -o`, or a published law such as besiroglu.
-        params: Parameters of the model, such as 7B.
+        model: WIDTHxLAYERS, a Hugging Face config.json or a hub name, in place of its counts.
+        params: Parameters of the model, such as 7B. Of a mixture of experts, the total.
+        active_params: Of a mixture of experts, the parameters that a token passes through.
         tokens: Training tokens, repeats included.
-        flops: Compute as 6ND, in place of one of those two; for power-flops, of both.
+        flops: Compute as 6ND with N active, in place of params or tokens; for power-flops, of both.
         unique_tokens: Distinct tokens, if the data is repeated.
         width: With --layers, the model's shape. A law with no term for it borrows the effect.
         layers: With --width.
@@ -171,12 +175,15 @@ def predict(
 
     chosen = require_loss(load_law(law))
     values = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
-    given = without_none({**values, "width": width, "layers": layers})
+    sizes = {"active_params": active_params, "width": width, "layers": layers}
+    given = without_none(values | sizes)
+    if model is None and (features := shape_features(**options)):
+        raise expert_messages.sizes_without_model(next(iter(features)))
     if at is not None:
         from isocost.laws.rows import read_points
 
-        if given or variables:
-            raise messages.forecast_table_and_values(next(iter(given), "variables"))
+        if beside := [*given, *without_none({"variables": variables or None, "model": model})]:
+            raise messages.forecast_table_and_values(beside[0])
         return predict_losses(chosen, read_points(at, chosen))
     runs = {
         name: _parse_each(
@@ -185,9 +192,39 @@ def predict(
         for name, it in given.items()
     }
     runs |= _parse_variables(chosen, variables or {})
-    if "active_params" in runs and "params" not in chosen.form.variables:
-        runs["params"] = runs.pop("active_params")
-    return predict_losses(chosen, _asked(chosen, _broadcast(runs)))
+    if model is None:
+        return predict_losses(chosen, _asked(chosen, _with_active(chosen, _broadcast(runs))))
+    if stated := [name for name in ("params", *sizes) if name in given]:
+        raise expert_messages.model_and_sizes(stated[0])
+    return predict_losses(chosen, _asked_of_model(chosen, resolve_model(model, **options), runs))
+
+
+def _asked_of_model(law: Law, shape: Shape, runs: dict[str, FloatArray]) -> Asked:
+    total = law.params_of(shape)
+    sizes = {"params": total, "active_params": total - shape.idle_params}
+    if law.form.allocates or law.models_shape:
+        sizes |= {"width": shape.width, "layers": shape.layers}
+    runs = _broadcast(runs | {name: np.array(each, float) for name, each in sizes.items()})
+    asked = _asked(law, _with_active(law, runs), check_shapes=False)
+    usual = law.family and law.family.vocab
+    notes = [expert_messages.model_at_laws_vocabulary(shape.vocab)] if usual != shape.vocab else []
+    return replace(asked, model=shape, notes=tuple(notes))
+
+
+def _with_active(law: Law, runs: dict[str, FloatArray]) -> dict[str, FloatArray]:
+    """A law takes the active count and the sparsity, unless its form takes both counts."""
+    if "active_params" not in runs or "active_params" in law.form.other_variables:
+        return runs
+    runs = dict(runs)
+    active = runs.pop("active_params")
+    if active.min() < _FEWEST["params"]:
+        raise messages.forecast_count_too_small("active_params", float(active.min()))
+    if "params" not in runs and "active_params" not in law.form.variables:
+        raise expert_messages.active_without_total()
+    total = runs.get("params", active)
+    if (wrong := active > total).any():
+        raise expert_messages.active_above_total(float(active[wrong][0]), float(total[wrong][0]))
+    return runs | {"params": active, SPARSITY: total / active}
 
 
 def _parse_each(given: Quantities, name: str, parse: Callable[[Any, str], float]) -> FloatArray:
@@ -227,7 +264,7 @@ def _broadcast(runs: dict[str, FloatArray]) -> dict[str, FloatArray]:
     return {name: each.ravel() for name, each in zip(runs, arrays, strict=True) if each.size}
 
 
-def _asked(law: Law, runs: dict[str, FloatArray]) -> Asked:
+def _asked(law: Law, runs: dict[str, FloatArray], *, check_shapes: bool = True) -> Asked:
     for name, least in _FEWEST.items():
         if name in runs and runs[name].min() < least:
             raise messages.forecast_count_too_small(name, float(runs[name].min()))
@@ -251,7 +288,7 @@ def _asked(law: Law, runs: dict[str, FloatArray]) -> Asked:
         runs[other] = runs.pop("flops") / textbook_flops(runs[counts[0]], 1)
         if runs[other].min() < _FEWEST[other]:
             raise messages.forecast_compute_too_small(other, float(runs[other].min()))
-    if "width" in runs and not law.form.uses("experts"):
+    if check_shapes and "width" in runs and not law.form.models_experts:
         _check_shapes(runs["params"], runs["width"], runs["layers"])
     return Asked(Points.of(runs))
 

@@ -11,17 +11,21 @@ from numpy.typing import NDArray
 
 from isocost.errors import Diagnostic
 from isocost.laws.classic import best_fit, require_columns
+from isocost.laws.expert_fit import of_one_sparsity
+from isocost.laws.experts import BORROWED_EXPERTS
 from isocost.laws.forms import FORMS, AnyForm
 from isocost.laws.rows import column, sample_of, with_variables
 from isocost.laws.variables import (
+    SPARSITY,
     Labels,
+    Sample,
     ScaleVariable,
     labels,
     nearby_groups,
     stand_ins,
 )
 from isocost.messages import laws as messages
-from isocost.runs.run_table import RunTable, Skipped
+from isocost.runs.run_table import IDLE, RunTable, Skipped
 
 FEWEST_RUNS = 3
 
@@ -31,7 +35,7 @@ _FAR_FROM_THE_REST = 1.5
 _RUNS_TO_JUDGE_BY = 12
 _MOST_SEED_NOISE = 0.02
 _CHECKPOINT_NAME = r"(?i)^(.+?)[-_/@:. ]+(?:step|ckpt|checkpoint|iter)[-_= ]?\d+k?$"
-_MODEL_COLUMNS = ("params", "shape", "width", "layers", "ffn", "context")
+_MODEL_COLUMNS = ("params", IDLE, "shape", "width", "layers", "ffn", "context")
 
 Findings = list[tuple[NDArray[np.bool_], Diagnostic]]
 """Runs to set aside, each set with its reason."""
@@ -55,7 +59,7 @@ def audit_runs(table: RunTable, form: AnyForm | None = None) -> Audit:
     if form and form.only and np.isnan(column(runs, "params") * column(runs, "tokens")).any():
         only = form.only
         runs = runs.assign(**stand_ins(only, column(runs, only)))
-        runs = runs.drop(columns=["unique_tokens", "budget"], errors="ignore")
+        runs = runs.drop(columns=["unique_tokens", "budget", IDLE], errors="ignore")
     others = form.other_variables if form else ()
     checks: list[Callable[[pd.DataFrame], Findings]] = [
         _unmeasured,
@@ -129,10 +133,16 @@ def _beaten_in_a_sweep(runs: pd.DataFrame, others: Sequence[str]) -> Findings:
     return [((over_seeds > best).to_numpy(), messages.audit_beaten_in_sweep())]
 
 
+def _as_dense(sample: Sample, form: AnyForm | None = None) -> Sample:
+    """The borrowed effect of experts is near enough to tell a run that went wrong."""
+    borrows = SPARSITY in sample.runs and not (form and form.models_experts)
+    return of_one_sparsity(sample, BORROWED_EXPERTS if borrows else None)
+
+
 def _off_the_trend(runs: pd.DataFrame, form: AnyForm | None = None) -> Findings:
     if len(runs) < _RUNS_TO_JUDGE_BY:
         return []
-    sample = sample_of(runs, "total", form.other_variables if form else ())
+    sample = _as_dense(sample_of(runs, "total", form.other_variables if form else ()), form)
     form = form or FORMS["repeats" if "unique_tokens" in sample.runs else "chinchilla"]
     require_columns(sample, form)
     problem, unknowns, _ = best_fit(sample.thinned()[0], form)
@@ -145,7 +155,7 @@ def _off_the_trend(runs: pd.DataFrame, form: AnyForm | None = None) -> Findings:
 
 def _diverged(runs: pd.DataFrame) -> Findings:
     """Runs that did much worse than one with no more parameters and no more tokens."""
-    sample = sample_of(runs, "total")
+    sample = _as_dense(sample_of(runs, "total"))
     size, length = (nearby_groups(sample.runs[name], 0.05) for name in ("params", "tokens"))
     best = np.full((size.max() + 1, length.max() + 1), np.inf)
     np.minimum.at(best, (size, length), sample.loss)

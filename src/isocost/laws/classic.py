@@ -12,7 +12,7 @@ from isocost.laws.forms import FORMS, AnyForm, PowerLawForm
 from isocost.laws.law import UnknownBestSize
 from isocost.laws.objective import PRIOR, FunctionProblem, Prior, Problem, problem_for
 from isocost.laws.solver import Huber, ObjectiveTerm, Student, information, solve
-from isocost.laws.variables import Sample, labels, nearby_groups, run_variables
+from isocost.laws.variables import SPARSITY, Sample, labels, nearby_groups, run_variables
 from isocost.messages import laws as messages
 from isocost.shapes.arrays import FloatArray
 
@@ -27,6 +27,7 @@ _SD_PER_MEDIAN_RESIDUAL = 1.4826
 _FEWEST_RUNS = 7
 _FEWEST_LEVELS = 3
 _DISTINCT = 0.05
+_LIKE_SPARSITY = 0.5
 _LEAST_SPREAD = 0.2
 """Of log compute, and of log tokens per parameter at equal compute, as a standard deviation."""
 _WIDEST_FACTOR = 4.0
@@ -136,7 +137,10 @@ def _design_fault(sample: Sample) -> Diagnostic | None:
     compute, ratio = np.log(sample.flops), np.log(tokens / params)
     if compute.std() < _LEAST_SPREAD:
         return messages.single_compute_budget()
-    if (ratio - np.polyval(np.polyfit(compute, ratio, 1), compute)).std() < _LEAST_SPREAD:
+    # Dense runs at one ratio and mixtures at another show the effect of experts, not of the ratio.
+    kinds = nearby_groups(sample.runs.get(SPARSITY, np.ones(len(sample))), _LIKE_SPARSITY)
+    trend = np.column_stack([compute - compute.mean(), np.eye(kinds.max() + 1)[kinds]])
+    if (ratio - trend @ np.linalg.lstsq(trend, ratio)[0]).std() < _LEAST_SPREAD:
         return messages.single_token_ratio(float(np.exp(ratio.mean())))
     return None
 

@@ -1,21 +1,32 @@
-"""The effect of experts on loss: the dense run that learns as much as a mixture does.
+"""The effect of experts on loss, as the dense run that learns as much as a mixture does.
 
 A mixture has N active parameters, R times as many in all, and trains on D tokens. It reaches the
-loss of a dense model of N · exp(w·g) parameters on D · exp(v·g) tokens, where
-g = ln R / (1 + s·ln R). So it saves a factor exp((w + v)·g) of compute, which never stops growing.
+loss of a dense model of N·exp(w·g) parameters on D·exp(v·g) tokens, where g = ln R / (1 + s·ln R).
+So it saves a factor exp((w + v)·g) of compute, which grows with R without a best value.
+`scripts/fit_experts.py` fits `BORROWED_EXPERTS`; `expert_fit` learns the effect from a user's runs.
 """
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from isocost.laws.coefficients import even_scores
-from isocost.laws.variables import SPARSITY, Positive, Span, Spread, Variables
+from isocost.estimate import QUANTILES, Estimate
+from isocost.laws.coefficients import DRAWS, even_scores
+from isocost.laws.variables import SPARSITY, Finite, Positive, Span, Spread, Variables
 from isocost.shapes.arrays import FloatArray
+from isocost.shapes.shape import textbook_flops
 
 MOST_SPARSITY = 32.0
 """Total over active parameters. Beyond it there is one study, of top-1 routing."""
+COEFFICIENTS = ("w", "v", "s")
+
+_ONE = np.ones(())
+_LEAST_SHARE = 0.05
+"""Of the effect, that a draw keeps however far it drifts."""
+
+Triple = tuple[Finite, Finite, Finite]
 
 
 @cache
@@ -32,28 +43,72 @@ def scaled(runs: Variables, log_params: FloatArray, log_tokens: FloatArray) -> V
     return {k: each * np.exp(logs[k]) if k in logs else each for k, each in runs.items()}
 
 
+def log_gains(coefficients: Any, sparsity: Any, reference: float) -> tuple[FloatArray, FloatArray]:
+    """w·g and v·g, less their values at the reference sparsity. `coefficients` is (w, v, s)."""
+    w, v, s = coefficients
+    own, other = (np.log(it) / (1 + s * np.log(it)) for it in (sparsity, reference))
+    return w * (own - other), v * (own - other)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExpertEffect:
-    params_exponent: Spread
-    tokens_exponent: Spread
-    saturation: Spread
-    log_sd: Spread
-    """Of the factor by which both exponents may be off together."""
+    coefficients: tuple[Positive, Positive, Positive]
+    """w, v and s."""
+    root: tuple[Triple, Triple, Triple]
+    """The Cholesky factor of the covariance of their logs."""
+    flops: Positive
+    """Where the evidence ends."""
+    drift: Spread
+    """Standard deviation of the effect's relative change, for each e-fold of compute past that."""
     seen: Span | None = None
-    """The sparsity of the law's own mixtures. None where the effect is borrowed."""
+    """The sparsity of the mixtures behind the law. None where the effect is borrowed."""
     most_sparsity: Positive = MOST_SPARSITY
+    """The highest that the evidence covers."""
+    usual_sparsity: Positive = 1.0
+    """That of the models which the law's formula describes."""
+    surest_sparsity: Positive = 1.0
+    """That of the best runs on average, whose loss is known whatever the effect is."""
 
-    def as_dense(self, runs: Variables, draws: int = 0) -> Variables:
-        """The dense runs of equal loss. With `draws`, their arrays gain a leading axis."""
-        dense = dict(runs)
-        log_sparsity = np.log(dense.pop(SPARSITY))
-        gain = log_sparsity / (1 + self.saturation * log_sparsity)
-        if draws:
-            trailing = (1,) * max(each.ndim for each in runs.values())
-            gain = gain * np.exp(self.log_sd * effect_scores(draws, 0)).reshape(-1, *trailing)
-        return scaled(dense, self.params_exponent * gain, self.tokens_exponent * gain)
+    def coefficient_draws(self, count: int) -> FloatArray:
+        """(3, count)."""
+        scores = [effect_scores(count, seed) for seed in range(len(COEFFICIENTS))]
+        return np.array(self.coefficients)[:, None] * np.exp(np.array(self.root) @ scores)
+
+    def multipliers(self, runs: Variables) -> list[Estimate]:
+        """For each of a row of runs, the compute of a dense run of equal loss over its own."""
+
+        def ratios(draws: int) -> FloatArray:
+            own, dense = (self.equivalent(it, draws) for it in (runs, {**runs, SPARSITY: _ONE}))
+            return own["params"] / dense["params"] * own["tokens"] / dense["tokens"]
+
+        value, (low, high) = ratios(0), np.quantile(ratios(DRAWS), QUANTILES, axis=0)
+        columns = value, np.minimum(low, value), np.maximum(high, value)
+        return list(map(Estimate, *(column.tolist() for column in columns)))
+
+    def equivalent(self, runs: Variables, draws: int = 0) -> Variables:
+        """Runs of equal loss at the usual sparsity. With `draws`, arrays gain a leading axis."""
+        others = {name: each for name, each in runs.items() if name != SPARSITY}
+        return scaled(others, *self.log_factors(runs, draws))
+
+    def log_factors(self, runs: Variables, draws: int = 0) -> tuple[FloatArray, FloatArray]:
+        """On parameters, and on tokens."""
+        sparsity = runs[SPARSITY]
+        if not draws:
+            return log_gains(self.coefficients, sparsity, self.usual_sparsity)
+        shape = (draws, *(1,) * max(each.ndim for each in runs.values()))
+        drawn = log_gains(
+            self.coefficient_draws(draws).reshape(-1, *shape), sparsity, self.surest_sparsity
+        )
+        known = log_gains(self.coefficients, self.surest_sparsity, self.usual_sparsity)
+        beyond = np.log1p(textbook_flops(runs["params"], runs["tokens"]) / self.flops)
+        drift = self.drift * effect_scores(draws, len(COEFFICIENTS)).reshape(shape)
+        share = np.maximum(1 + drift * beyond, _LEAST_SHARE)
+        return known[0] + share * drawn[0], known[1] + share * drawn[1]
 
 
 BORROWED_EXPERTS = ExpertEffect(
-    params_exponent=0.45, tokens_exponent=0.19, saturation=0.04, log_sd=0.2
+    coefficients=(0.5, 0.17, 0.04),
+    root=((0.2, 0, 0), (0.2, 0.5, 0), (0, 0, 0.8)),
+    flops=3e20,
+    drift=0.04,
 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from isocost.errors import Diagnostic, IsocostError
 from isocost.estimate import Estimate
+from isocost.laws.expert_fit import FittedExperts
 from isocost.laws.forms import FORMS, AnyForm
 from isocost.laws.law import Law, estimate_from
 from isocost.laws.variables import Counting, Points, Sample
@@ -212,6 +213,8 @@ class Fit(Result):
     valleys: tuple[IsoflopCurve, ...]
     backtest: Backtest | Any
     """None where there are too few runs to hold some out."""
+    experts: FittedExperts | None = None
+    """Where some runs are mixtures."""
     savings: tuple[Saving, ...] = ()
     notes: tuple[Diagnostic, ...]
     law: Law = field(metadata=EVIDENCE)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeGuard
 
 import numpy as np
+import pandas as pd
 
 from isocost.errors import Diagnostic, IsocostError, NoAnswerError
 from isocost.estimate import Estimate
@@ -20,6 +21,14 @@ from isocost.laws.classic import (
     unknown_best_size,
 )
 from isocost.laws.coefficients import DRAWS, Fitted
+from isocost.laws.expert_fit import (
+    fit_experts,
+    fitted_experts,
+    is_of_usual_kind,
+    of_one_sparsity,
+    usual_sparsity,
+)
+from isocost.laws.experts import ExpertEffect
 from isocost.laws.fit_result import Backtest, Fit, FittedRuns, backtest, compute_saving
 from isocost.laws.forecaster import FORECAST_FORMS, best_forecast_form, forecast
 from isocost.laws.forms import FORMS, AnyForm, Form, PowerLawForm
@@ -43,6 +52,7 @@ from isocost.laws.rows import family_of, sample_of
 from isocost.laws.variables import Counting, FittedRange, Sample, span
 from isocost.messages import laws as messages
 from isocost.messages import unknown_name
+from isocost.messages.experts import sizes_are_active
 from isocost.runs.run_table import RunTable
 from isocost.shapes.shape import textbook_flops
 
@@ -79,19 +89,21 @@ def fit_audited(
     named = resolve_form(form)
     others = named.other_variables if named else ()
     sample = sample_of(audit.runs, counting, others)
+    experts = fit_experts(sample, named)
     if not others:
-        _refuse_flat(sample)
-    chosen = named or best_forecast_form(sample)
+        _refuse_flat(of_one_sparsity(sample, experts))
+    chosen = named or best_forecast_form(of_one_sparsity(sample, experts))
     repeats, sample = "unique_tokens" in sample.runs, as_fitted(sample, chosen)
-    fitted = fit_sample(sample, chosen, resamples)
-    law = law_of(fitted, sample)
+    alike = of_one_sparsity(sample, experts)
+    fitted = fit_sample(alike, chosen, resamples)
+    law = law_of(fitted, sample, experts)
     recipe, about_recipe = recipe_of(audit.runs)
     law = replace(
         law,
         counting=counting,
         family=family_of(audit.runs, sample),
         recipe=recipe,
-        unknown_best_size=unknown_best_size(sample, chosen),
+        unknown_best_size=unknown_best_size(alike, chosen),
         fitted_range=replace(law.fitted_range, only=audit.only),
     )
     if law.unknown_best_size is None and isinstance(chosen, Form) and not _has_optimum(law):
@@ -99,7 +111,7 @@ def fit_audited(
             law, unknown_best_size=UnknownBestSize(messages.form_without_optimum(law.name))
         )
     if law.unknown_best_size is None:
-        law = _widened_to_isoflop(law, isoflop_curves(audit.runs, sample))
+        law = _widened_to_isoflop(law, isoflop_curves(*_of_usual_kind(audit, sample)))
     tested = backtest(sample, chosen, _bare_law, with_chinchilla=with_chinchilla and not audit.only)
     found = [*audit.warnings, *about_recipe, *_fit_warnings(law, sample, audit, resamples)]
     if repeats and "unique_tokens" not in sample.runs:
@@ -152,10 +164,18 @@ def _overfitting_shown(sample: Sample, form: AnyForm) -> float:
 
 
 def _bare_law(sample: Sample, form: AnyForm, resamples: int) -> Law:
-    return law_of(fit_sample(sample, form, resamples), sample)
+    experts = fit_experts(sample, form)
+    return law_of(fit_sample(of_one_sparsity(sample, experts), form, resamples), sample, experts)
 
 
-def law_of(fitted: Fitted, sample: Sample) -> Law:
+def _of_usual_kind(audit: Audit, sample: Sample) -> tuple[pd.DataFrame, Sample]:
+    """IsoFLOP curves and the envelope compare runs of about one sparsity."""
+    if (usual := is_of_usual_kind(sample)).all():
+        return audit.runs, sample
+    return audit.runs[usual].reset_index(drop=True), sample.take(usual)
+
+
+def law_of(fitted: Fitted, sample: Sample, experts: ExpertEffect | None = None) -> Law:
     others = {name: span(sample.runs[name]) for name in fitted.surface.form.other_variables}
     return Law(
         name=fitted.surface.form.name,
@@ -168,6 +188,7 @@ def law_of(fitted: Fitted, sample: Sample) -> Law:
         draws=fitted.draws and fitted.draws.resized(DRAWS),
         error=fitted.error,
         overfitting=fitted.overfitting,
+        experts=experts,
     )
 
 
@@ -245,15 +266,15 @@ def _fit_warnings(
 def route_allocator(table: RunTable, route: Route, *, counting: Counting = "total") -> Allocator:
     """The route's rule for the best size, and the loss along its optima."""
     audit = audit_runs(table)
-    sample = sample_of(audit.runs, counting)
+    runs, sample = _of_usual_kind(audit, sample_of(audit.runs, counting))
     if route == "isoflop":
-        optima, spread = isoflop_optima(isoflop_curves(audit.runs, sample))
+        optima, spread = isoflop_optima(isoflop_curves(runs, sample))
     elif route == "envelope":
-        optima, spread = envelope_optima(
-            envelope_segments(find_curves(table.points, audit.runs, sample))
-        )
+        optima, spread = envelope_optima(envelope_segments(find_curves(table.points, runs, sample)))
     else:
         raise unknown_name("route", route, ("isoflop", "envelope"))
+    if (sparsity := usual_sparsity(sample)) > 1:
+        audit = replace(audit, warnings=(*audit.warnings, sizes_are_active(sparsity)))
     recipe, about_recipe = recipe_of(audit.runs)
     return replace(
         allocator_through(route, optima, spread),
@@ -350,8 +371,9 @@ def _fit_result(
     sample = as_fitted(sample_of(audit.runs, law.counting, others), law.form)
     # The other two routes take runs to differ in size and tokens alone.
     has_routes = not audit.only and not others
-    isoflop = isoflop_curves(audit.runs, sample) if has_routes else []
-    curves = find_curves(table.points, audit.runs, sample) if has_routes else []
+    usual = _of_usual_kind(audit, sample)
+    isoflop = isoflop_curves(*usual) if has_routes else []
+    curves = find_curves(table.points, *usual) if has_routes else []
     segments = envelope_segments(curves)
     agreement = compare_routes(law, isoflop, segments)
     if audit.only in ("params", "tokens"):
@@ -379,6 +401,7 @@ def _fit_result(
         agreement=agreement,
         valleys=tuple(isoflop),
         backtest=tested,
+        experts=fitted_experts(law.experts, sample) if law.experts else None,
         notes=audit.notes,
         law=law,
         runs=FittedRuns(

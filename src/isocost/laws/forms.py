@@ -14,7 +14,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from isocost.laws.repeats import PUBLISHED_REPEATS, discounted
-from isocost.laws.variables import STANDARD_VARIABLES, ScaleVariable, Variables, run_variables
+from isocost.laws.variables import (
+    SPARSITY,
+    STANDARD_VARIABLES,
+    ScaleVariable,
+    Variables,
+    run_variables,
+)
 from isocost.messages import laws as messages
 from isocost.messages import unknown_name
 from isocost.shapes.arrays import FloatArray
@@ -49,6 +55,10 @@ class _OverVariables:
     @property
     def uses_shape(self) -> bool:
         return self.uses("width") or self.uses("layers")
+
+    @property
+    def models_experts(self) -> bool:
+        return any(map(self.uses, (SPARSITY, "experts", "active_params")))
 
     @property
     def allocates(self) -> bool:

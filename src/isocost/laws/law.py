@@ -1,7 +1,7 @@
 """A law: the loss of any run, its uncertainty, and the best size for a compute budget."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from isocost.laws.variables import (
     count_params,
 )
 from isocost.messages import laws as messages
+from isocost.messages.experts import experts_effect, sizes_are_active
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.shape import Dimensions, textbook_flops
 
@@ -111,6 +112,11 @@ class Law:
         return self.experts or BORROWED_EXPERTS
 
     @property
+    def usual_sparsity(self) -> float:
+        """1, unless the law was fitted to mixtures with hardly a dense run among them."""
+        return self.expert_effect.usual_sparsity
+
+    @property
     def most_sparsity(self) -> float:
         """The highest total over active parameters that the evidence covers."""
         return self.expert_effect.most_sparsity
@@ -156,15 +162,17 @@ class Law:
         runs = self._variables(points)
         taken = self._as_the_form_takes(runs)
         draws = self.error.applied(self.draws, taken)
-        if np.any(runs.get(SPARSITY, 1) != 1):
+        if self._adds_experts(runs) and np.any(
+            runs[SPARSITY] != self.expert_effect.surest_sparsity
+        ):
             drawn = self._as_the_form_takes(runs, len(draws))
             draws = draws * (self.surface.loss(drawn)[0] / self.surface.loss(taken))
         if "unique_tokens" not in runs:
             return draws
         rise = borrowed = self._log_overfitting(runs)
         if not self.models_repeats:
-            dense = self._as_dense(runs)
-            borrowed = rise + np.log(self.surface.loss(taken) / self.surface.loss(dense))[0]
+            fresh = self._equivalent(runs)
+            borrowed = rise + np.log(self.surface.loss(taken) / self.surface.loss(fresh))[0]
         scores = even_scores(len(draws), _REPEATS_SCORE + 1)[-1].reshape(-1, *(1,) * rise.ndim)
         return draws * np.exp(rise + REPEATS_SPREAD * scores * borrowed)
 
@@ -214,27 +222,35 @@ class Law:
             notes.append(messages.published_bias(float(bias)))
         if (rise := np.expm1(self._log_overfitting(points.arrays()).max())) > _NOTABLE_RISE:
             notes.append(messages.overfitting_added(float(rise)))
+        if self._adds_experts(runs := points.flat().arrays()) and runs[SPARSITY].max() > 1:
+            sparsest = points.flat().take([runs[SPARSITY].argmax()])
+            (saving,) = self.expert_effect.multipliers(sparsest.arrays())
+            most, seen = float(runs[SPARSITY].max()), self.expert_effect.seen
+            notes.append(experts_effect(most, astuple(saving), seen))
+        elif SPARSITY not in runs and self.usual_sparsity > 1:
+            notes.append(sizes_are_active(self.usual_sparsity))
         return notes
 
     def _log_overfitting(self, runs: Variables) -> FloatArray:
         shape = np.broadcast_shapes(*(each.shape for each in runs.values()))
-        # Every expert can memorise, so a mixture is taken to overfit by its total size.
-        whole = {**runs, "params": runs["params"] * runs.get(SPARSITY, 1)}
-        return np.broadcast_to(self.overfitting * OVERFITTING.log_rise(whole), shape)
+        return np.broadcast_to(self.overfitting * OVERFITTING.log_rise(runs), shape)
 
-    def _as_dense(self, runs: Variables, draws: int = 0) -> Variables:
-        if SPARSITY not in runs or self.form.uses(SPARSITY):
-            return runs
-        return self.expert_effect.as_dense(runs, draws)
+    def _adds_experts(self, runs: Variables) -> bool:
+        return SPARSITY in runs and not self.form.models_experts
+
+    def _equivalent(self, runs: Variables, draws: int = 0) -> Variables:
+        return self.expert_effect.equivalent(runs, draws) if self._adds_experts(runs) else runs
 
     def _as_the_form_takes(self, runs: Variables, draws: int = 0) -> Variables:
-        dense = self._as_dense(runs, draws)
-        return dense if self.models_repeats else on_fresh_data(dense)
+        alike = self._equivalent(runs, draws)
+        return alike if self.models_repeats else on_fresh_data(alike)
 
     def _variables(self, points: Points) -> Variables:
         runs = points.arrays()
         if missing := [name for name in self.form.other_variables if name not in runs]:
             raise messages.law_needs_variables(self.name, missing)
+        if self.experts:
+            runs.setdefault(SPARSITY, np.array(self.usual_sparsity))
         if self.models_shape and not {"width", "layers"} <= runs.keys():
             runs |= self.usual_shape(runs["params"])
         return runs
@@ -278,32 +294,34 @@ class Allocator:
         return [rule, self.fitted_range.extrapolation(points)] if self.fitted_range else [rule]
 
 
-def on_budget(params: ArrayLike, flops: ArrayLike) -> Points:
-    """The runs of these sizes that spend `flops`."""
-    return Points(params, np.divide(flops, textbook_flops(np.asarray(params, float), 1)))
+def on_budget(params: ArrayLike, flops: ArrayLike, sparsity: float | None = None) -> Points:
+    """The runs of these active sizes that spend `flops`."""
+    tokens = np.divide(flops, textbook_flops(np.asarray(params, float), 1))
+    return Points(params, tokens, expert_sparsity=sparsity)
 
 
-def best_size(law: Law | Allocator, flops: float) -> Estimate:
-    """Parameters with the lowest loss for this compute, and the 90% range of that size."""
+def best_size(law: Law | Allocator, flops: float, sparsity: float | None = None) -> Estimate:
+    """Active parameters with the lowest loss for this compute, and the 90% range of that size."""
     if isinstance(law, Allocator):
         draws = np.array([scale * flops**exponent for scale, exponent in law.draws])
         return estimate_from(float(law.params_for_flops(flops)), draws)
-    return estimate_from(float(best_sizes(law, flops)), best_size_draws(law, flops))
+    size = float(best_sizes(law, flops, sparsity))
+    return estimate_from(size, best_size_draws(law, flops, sparsity))
 
 
-def best_sizes(law: Law, flops: ArrayLike) -> FloatArray:
+def best_sizes(law: Law, flops: ArrayLike, sparsity: float | None = None) -> FloatArray:
     """The best size for each budget."""
     budgets = np.asarray(flops, float)[..., None]
-    coarse = _lowest(law.loss, budgets, _LOG_RATIOS)
+    coarse = _lowest(law.loss, budgets, _LOG_RATIOS, sparsity)
     close = coarse[..., None] + np.linspace(-0.2, 0.2, 41)
-    return _size(budgets[..., 0], _lowest(law.loss, budgets, close))
+    return _size(budgets[..., 0], _lowest(law.loss, budgets, close, sparsity))
 
 
-def best_size_draws(law: Law, flops: float) -> FloatArray:
+def best_size_draws(law: Law, flops: float, sparsity: float | None = None) -> FloatArray:
     """The best size in each of the law's draws; empty if it has none."""
     if law.draws is None or law.error is None:
         return np.empty(0)
-    bottoms = _size(flops, _lowest(law.loss_draws, flops, _LOG_RATIOS))
+    bottoms = _size(flops, _lowest(law.loss_draws, flops, _LOG_RATIOS, sparsity))
     return bottoms * law.error.size_factors(flops, len(bottoms))
 
 
@@ -320,10 +338,13 @@ def _size(flops: ArrayLike, log_ratio: FloatArray) -> FloatArray:
 
 
 def _lowest(
-    loss: Callable[[Points], FloatArray | None], flops: ArrayLike, log_ratios: FloatArray
+    loss: Callable[[Points], FloatArray | None],
+    flops: ArrayLike,
+    log_ratios: FloatArray,
+    sparsity: float | None,
 ) -> FloatArray:
     """The log ratio at the vertex of a parabola through the lowest three on an even grid."""
-    losses = np.log(np.asarray(loss(on_budget(_size(flops, log_ratios), flops))))
+    losses = np.log(np.asarray(loss(on_budget(_size(flops, log_ratios), flops, sparsity))))
     middle = np.clip(losses.argmin(axis=-1, keepdims=True), 1, losses.shape[-1] - 2)
     left, centre, right = (np.take_along_axis(losses, middle + k, -1) for k in (-1, 0, 1))
     shift = np.clip((left - right) / np.maximum(2 * (left + right - 2 * centre), 1e-300), -1, 1)

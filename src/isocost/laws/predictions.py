@@ -9,14 +9,17 @@ from isocost.errors import Diagnostic
 from isocost.estimate import Z_90, Estimate
 from isocost.laws.forms import Form
 from isocost.laws.law import Allocator, Law
-from isocost.laws.shape_effect import BorrowedShape, borrowed_shape
-from isocost.laws.variables import Asked, Points, run_variables
+from isocost.laws.shape_effect import EffectiveSize, borrowed_shape, effective_size
+from isocost.laws.variables import SPARSITY, Asked, Points, run_variables
+from isocost.messages import experts as expert_messages
 from isocost.messages import laws as messages
 from isocost.results import EVIDENCE, Result
-from isocost.shapes.arrays import FloatArray
+from isocost.shapes.arrays import FloatArray, stack_shapes
+from isocost.shapes.shape import textbook_flops
 
 _ONE_SIZE = 1.2
 _NEARBY_SIZE = 1.5
+_NEARBY_SPARSITY = 1.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +27,13 @@ class Prediction:
     """A count is None where the form does not use it and the question does not give it."""
 
     params: float | None
+    """The total. `flops` is 6 × `active_params` × `tokens`."""
     tokens: float | None
     loss: Estimate
     flops: float | None = None
     variables: dict[str, float] = field(default_factory=dict, hash=False)
     """The form's further variables."""
+    active_params: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -93,7 +98,7 @@ def _with_shape_error(law: Law, points: Points, log_sd: FloatArray) -> list[Esti
     ]
 
 
-def _shape_note(params: FloatArray, shape: BorrowedShape) -> Diagnostic:
+def _shape_note(params: FloatArray, shape: EffectiveSize) -> Diagnostic:
     change = shape.params / params - 1
     return messages.shape_effect_borrowed(float(change[np.abs(change).argmax()]), len(change))
 
@@ -116,7 +121,34 @@ def _refuse_undefined(law: Law, points: Points, losses: list[Estimate]) -> None:
             raise messages.form_undefined_for_run(law.name, {k: float(v) for k, v in run.items()})
 
 
+def _with_sparsity(law: Law, asked: Asked) -> Asked:
+    """A run with no active count is dense, whatever the law's own runs were."""
+    sparsity = asked.points.expert_sparsity
+    if sparsity is None and law.usual_sparsity > 1 and asked.only in (None, "params"):
+        warnings = (*asked.warnings, expert_messages.dense_by_law_of_mixtures())
+        return replace(asked, points=replace(asked.points, expert_sparsity=1.0), warnings=warnings)
+    most = 1.0 if sparsity is None or law.form.models_experts else float(np.max(sparsity))
+    if most > _NEARBY_SPARSITY * law.most_sparsity:
+        warning = expert_messages.sparser_than_evidence(most, law.most_sparsity)
+        return replace(asked, warnings=(*asked.warnings, warning))
+    return asked
+
+
+def _losses(law: Law, asked: Asked, points: Points) -> tuple[list[Estimate], list[Diagnostic]]:
+    """With the effect of shape, and a note of it where it is borrowed."""
+    params = points.arrays()["params"]
+    if asked.model and law.form.allocates:
+        size = effective_size(law, stack_shapes([asked.model] * len(params)))
+        points = replace(points, expert_sparsity=size.sparsity)
+        params = size.params * np.exp(size.log_params_lost)
+    elif not (size := borrowed_shape(law, asked.points)):  # type: ignore[assignment]
+        return law.predict(points), []
+    losses = _with_shape_error(law, replace(points, params=size.params), size.log_sd)
+    return losses, [] if law.models_shape else [_shape_note(params, size)]
+
+
 def predict_losses(law: Law, asked: Asked) -> Predictions:
+    asked = _with_sparsity(law, asked)
     runs = asked.points.flat().arrays()
     _refuse_unseen_sizes(law, runs["params"])
     points, shape_notes = _with_usual_shapes(law, runs)
@@ -128,11 +160,8 @@ def predict_losses(law: Law, asked: Asked) -> Predictions:
         warnings += _unused_variable(law, runs)
     if np.any(runs.get("unique_tokens", np.inf) < runs["tokens"]) and not law.models_repeats:
         notes.append(messages.repeats_effect_borrowed())
-    if (shape := borrowed_shape(law, asked.points)) is None:
-        losses = law.predict(points)
-    else:
-        losses = _with_shape_error(law, replace(points, params=shape.params), shape.log_sd)
-        notes.append(_shape_note(runs["params"], shape))
+    losses, effect_notes = _losses(law, asked, points)
+    notes += effect_notes
     if isinstance(law.form, Form):
         _refuse_undefined(law, points, losses)
     notes.append(messages.forecast_interval(bool(law.draws)))
@@ -141,17 +170,23 @@ def predict_losses(law: Law, asked: Asked) -> Predictions:
         warnings.append(messages.in_the_runs(messages.other_ratios_less_sure(unknown.reason)))
     if law.counting != "total":
         warnings.append(messages.forecast_counting(law.counting))
-    runs |= run_variables(runs, ["flops"])
-    params, tokens, flops = (
-        runs[name].tolist() if asked.only in (None, name) else [None] * len(losses)
-        for name in ("params", "tokens", "flops")
+    active = runs["active_params" if "active_params" in law.form.other_variables else "params"]
+    counts = {
+        "params": [(runs["params"] * runs.get(SPARSITY, 1)).round(3), active.round(3)],
+        "tokens": [runs["tokens"]],
+        "flops": [textbook_flops(active, runs["tokens"])],
+    }
+    params, actives, tokens, flops = (
+        each.tolist() if asked.only in (None, name) else [None] * len(losses)
+        for name, arrays in counts.items()
+        for each in arrays
     )
     others = [
         {name: float(runs[name][place]) for name in law.form.other_variables}
         for place in range(len(losses))
     ]
     return Predictions(
-        predictions=tuple(map(Prediction, params, tokens, losses, flops, others)),
+        predictions=tuple(map(Prediction, params, tokens, losses, flops, others, actives)),
         notes=tuple(notes),
         law=law,
         warnings=(*warnings, *asked.warnings),

@@ -17,6 +17,7 @@ from isocost.laws.coefficients import (
 from isocost.laws.consensus import consensus_law
 from isocost.laws.forms import FORMS, Form
 from isocost.laws.law import Allocator, Law
+from isocost.laws.ludziejewski import ludziejewski_law
 from isocost.laws.objective import PRIOR, Problem
 from isocost.laws.repeats import PUBLISHED_REPEATS
 from isocost.laws.saved import read_law
@@ -114,6 +115,8 @@ _ERRORS = {
         bias=-0.000564,
         noise_growth=1.5,
     ),
+    # Its losses are not published, so it has the median drift and noise of the others.
+    "ludziejewski": _error(params=1.1e9, tokens=6e10, loss=2.45, drift=0.082, noise=0.018),
 }
 
 
@@ -238,6 +241,7 @@ _LAWS: tuple[Law | Allocator, ...] = (
             eta=0.47589,
         ),
     ),
+    ludziejewski_law(),
     Allocator(
         name="rule-of-20",
         source="20 tokens per parameter, after Hoffmann et al. 2022, arXiv:2203.15556",

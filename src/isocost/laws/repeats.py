@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from isocost.laws.variables import WEIGHTS_PER_SQUARED_WIDTH, Variables
+from isocost.laws.variables import SPARSITY, WEIGHTS_PER_SQUARED_WIDTH, Variables
 from isocost.shapes.arrays import FloatArray
 
 TOKEN_REPEATS = 15.387756
@@ -35,7 +35,8 @@ class Overfitting:
     """Log loss rises by scale · ln(N / N₀)^power · x / (1 + x) where N > N₀.
 
     N₀ = safe_params · (U / 1B)^corpus_exponent is the largest model that U unique tokens bear for
-    any number of passes, and x = ((passes − 10) / half_passes)^steepness.
+    any number of passes, and x = ((passes − 10) / half_passes)^steepness. Every expert can
+    memorise, so a mixture's N is taken to be its total.
     """
 
     scale: float
@@ -50,7 +51,7 @@ class Overfitting:
             return np.zeros(())
         unique = np.minimum(runs["unique_tokens"], runs["tokens"])
         safe = self.safe_params * (unique / 1e9) ** self.corpus_exponent
-        surplus = np.maximum(np.log(runs["params"] / safe), 0)
+        surplus = np.maximum(np.log(runs["params"] * runs.get(SPARSITY, 1) / safe), 0)
         passes = np.maximum(runs["tokens"] / unique - PASSES_WITHOUT_OVERFITTING, 0)
         exposure = (passes / self.half_passes) ** self.steepness
         rise = self.scale * surplus**self.power * exposure / (1 + exposure)

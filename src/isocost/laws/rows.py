@@ -8,10 +8,10 @@ import pandas as pd
 
 from isocost.arguments import parse_quantity
 from isocost.errors import Diagnostic, InputError
-from isocost.laws.forms import AnyForm, Form
+from isocost.laws.forms import AnyForm
 from isocost.laws.law import Law
-from isocost.laws.published import PUBLISHED
 from isocost.laws.variables import (
+    SPARSITY,
     Asked,
     Counting,
     Family,
@@ -24,16 +24,17 @@ from isocost.laws.variables import (
 )
 from isocost.messages import laws as messages
 from isocost.messages import unknown_name
-from isocost.runs.columns import RUN_COLUMNS, SHAPE_COLUMNS, Column
+from isocost.messages.experts import experts_without_active_count
+from isocost.runs.columns import EXPERT_COLUMNS, RUN_COLUMNS, SHAPE_COLUMNS, Column
 from isocost.runs.counts import planned_runs
 from isocost.runs.options import TableSource
 from isocost.runs.reading import kept_names
-from isocost.runs.run_table import row_shape
+from isocost.runs.run_table import IDLE, row_shape
 from isocost.runs.tables import read_table
 from isocost.shapes.arrays import FloatArray
 
 _ASKED = {"params", "tokens", "flops", "budget", "params_non_embedding", "unique_tokens"}
-_ASKED |= {each.name for each in SHAPE_COLUMNS}
+_ASKED |= {"active_params", *(each.name for each in (*SHAPE_COLUMNS, *EXPERT_COLUMNS))}
 _PADDED_VOCAB = 1.05
 _THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
 
@@ -54,14 +55,14 @@ def counted_params(rows: pd.DataFrame, counting: Counting) -> FloatArray:
     counts = column(rows, "params_non_embedding")
     if counting == "with-head":
         counts += column(rows, "vocab") * column(rows, "width")
-    sizes = [each.name for each in SHAPE_COLUMNS if each.name in rows]
+    sizes = [each.name for each in (*SHAPE_COLUMNS, *EXPERT_COLUMNS) if each.name in rows]
     needed = ("width", "layers", "vocab") if counting == "with-head" else ("width", "layers")
     shaped = np.isnan(counts) & np.all([column(rows, name) > 0 for name in needed], axis=0)
     if shaped.any():
         places = np.flatnonzero(shaped)
         for same in rows.iloc[places].groupby(sizes, dropna=False).indices.values():
             if shape := row_shape(rows.iloc[places[same[0]]]):
-                counts[places[same]] = count_params(shape, counting)
+                counts[places[same]] = count_params(shape, counting) - shape.idle_params
     if np.isnan(counts).any():
         raise messages.row_lacks_count(
             int(rows["row"].iloc[np.isnan(counts).argmax()]), counting, needed
@@ -99,8 +100,15 @@ def sample_of(rows: pd.DataFrame, counting: Counting, others: Sequence[str] = ()
     shape = {name: column(rows, name) for name in ("width", "layers")}
     if not any(np.isnan(values).any() for values in shape.values()):
         runs |= shape
+    runs |= _sparse(rows, runs["params"])
     runs |= _repeated(rows) | {name: rows[name].to_numpy(float) for name in others}
     return Sample(runs, rows["loss"].to_numpy(float))
+
+
+def _sparse(rows: pd.DataFrame, active: FloatArray) -> dict[str, FloatArray]:
+    """The sparsity, if any run is a mixture."""
+    idle = np.nan_to_num(column(rows, IDLE))
+    return {SPARSITY: 1 + idle / active} if idle.any() else {}
 
 
 def _repeated(rows: pd.DataFrame) -> dict[str, FloatArray]:
@@ -121,13 +129,7 @@ def read_points(source: TableSource, law: Law) -> Asked:
     table = read_table(source, [*new, *columns.values()])
     if not len(table.frame):
         raise messages.forecast_table_empty(table.name)
-    rows = planned_runs(table)
-    if "active_params" in rows and "params" not in form.variables:
-        rows["params"] = (
-            rows["active_params"].fillna(rows["params"])
-            if "params" in rows
-            else rows["active_params"]
-        )
+    rows = planned_runs(table, form.other_variables)
     notes = (*table.notes, messages.forecast_variables(form.other_variables))
     warnings = _other_kinds_of_model(rows, law)
     counts = {name: column(rows, name) for name in ("params", "tokens")}
@@ -141,6 +143,8 @@ def read_points(source: TableSource, law: Law) -> Asked:
     for name, values in (counts | others).items():
         if (lacking := np.isnan(values)).any():
             raise messages.forecast_row_lacks(_first(rows, lacking), table.name, name, list(counts))
+    if only in (None, "params"):
+        others |= _sparse(rows, counts["params"])
     if only:
         return Asked(Points.of(stand_ins(only, counts[only]) | others), only, notes, warnings)
     counts |= _repeated(rows)
@@ -165,11 +169,9 @@ def _other_kinds_of_model(rows: pd.DataFrame, law: Law) -> tuple[Diagnostic, ...
         raise messages.forecast_other_vocab(
             _first(rows, other), float(vocab[other][0]), own, bool(family.vocab)
         )
-    sparse = column(rows, "experts") > 1
-    if sparse.any() and not law.form.uses("experts"):
-        if law.name in PUBLISHED and not isinstance(law.form, Form):
-            raise messages.forecast_mixture_by_dense_law(_first(rows, sparse), law.name)
-        warnings.append(messages.forecast_of_mixture(_first(rows, sparse)))
+    uncounted = (column(rows, "experts") > 1) & (IDLE not in rows or rows[IDLE].isna().to_numpy())
+    if uncounted.any() and not law.form.models_experts:
+        raise experts_without_active_count(_first(rows, uncounted))
     context = column(rows, "context")
     other = np.abs(context - (family.context or np.nan)) > 1
     if family.context and other.any() and not law.form.uses("context"):

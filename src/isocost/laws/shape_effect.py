@@ -14,7 +14,7 @@ import numpy as np
 from isocost.laws.law import Law
 from isocost.laws.published import PUBLISHED
 from isocost.laws.variables import WEIGHTS_PER_SQUARED_WIDTH, Family, Points, UsualShape
-from isocost.shapes.arrays import FloatArray, Numbers
+from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays
 from isocost.shapes.shape import DEFAULT_VOCAB
 
 RATIOS_WITH_EVIDENCE = (32, 256)
@@ -29,6 +29,7 @@ _GEMSTONES_RESIDUAL_SD = 0.022
 USUAL_RATIO = 96
 """Width over layers, taken for a law's runs where they do not say."""
 
+_SMALLEST_USUAL_EMBEDDING = 2 * 32 * DEFAULT_VOCAB
 _LIKE_THE_RUNS = 2.5
 """Within this factor of the width/depth ratios of a law's runs, a shape is one of their family.
 
@@ -102,15 +103,57 @@ def at_usual_shape(
     return blocks * np.exp(-lost) + embedding * np.cbrt(usual_ratio / ratio * np.exp(-lost)), lost
 
 
-@dataclass(frozen=True)
-class BorrowedShape:
-    """For each run, the parameters of a model of the usual shape that would learn as well."""
+@dataclass(frozen=True, kw_only=True)
+class EffectiveSize:
+    """Models as a law sees them. A textbook plan has no shape."""
 
-    params: FloatArray
-    log_sd: FloatArray
+    params: Numbers
+    """Active, and counted as the law counts them."""
+    sparsity: Numbers = None
+    non_embedding_params: Numbers = None
+    """Active."""
+    width: Numbers = None
+    layers: Numbers = None
+    log_params_lost: Numbers = 0.0
+    """To shape. It is already taken off `params`."""
+
+    @property
+    def log_sd(self) -> Numbers:
+        """Of `params`, from the uncertainty of the shape effect."""
+        gap = pooled_gap()
+        return self.log_params_lost * gap.sd / gap.pooled
 
 
-def borrowed_shape(law: Law, points: Points) -> BorrowedShape | None:
+def usual_ratio_of(law: Law) -> float:
+    ratios = law.family and law.family.width_per_layer
+    return float(np.sqrt(ratios[0] * ratios[1])) if ratios else USUAL_RATIO
+
+
+def effective_size(law: Law, shapes: ShapeArrays) -> EffectiveSize:
+    """Credits each shape with the embedding that the law's runs had, whatever its own."""
+    family = law.family or Family()
+    vocab: Numbers = family.vocab or DEFAULT_VOCAB
+    if not family.vocab and law.fitted_range.params[0] < _SMALLEST_USUAL_EMBEDDING:
+        # Runs this small cannot have had the usual embedding, so the model's is the best guess.
+        vocab = np.minimum(shapes.vocab, vocab)
+    changes: dict[str, Any] = {"vocab": vocab, "tied": float(bool(family.tied))}
+    embedding = law.params_of(replace(shapes, **changes)) - shapes.non_embedding_params
+    blocks = shapes.non_embedding_params - shapes.idle_params
+    params, lost = blocks + embedding, np.zeros_like(blocks)
+    if not law.models_shape:
+        ratio = shapes.width / shapes.layers
+        params, lost = at_usual_shape(blocks, embedding, ratio, usual_ratio_of(law))
+    return EffectiveSize(
+        params=params,
+        sparsity=1 + shapes.idle_params / (blocks + embedding),
+        non_embedding_params=blocks,
+        width=shapes.width,
+        layers=shapes.layers,
+        log_params_lost=lost,
+    )
+
+
+def borrowed_shape(law: Law, points: Points) -> EffectiveSize | None:
     """What width and layers do to forecasts by a law with no term for them. NaN is no shape."""
     runs, family = points.flat().arrays(), law.family or Family()
     if law.models_shape or "width" not in runs or not law.form.allocates:
@@ -126,5 +169,4 @@ def borrowed_shape(law: Law, points: Points) -> BorrowedShape | None:
     spare = params - WEIGHTS_PER_SQUARED_WIDTH * width**2 * runs["layers"]
     embedding = np.nan_to_num(np.clip(spare, 0, tables * (family.vocab or DEFAULT_VOCAB) * width))
     alike, lost = at_usual_shape(params - embedding, embedding, ratio, usual)
-    gap = pooled_gap()
-    return BorrowedShape(np.where(usual == ratio, params, alike), lost * gap.sd / gap.pooled)
+    return EffectiveSize(params=np.where(usual == ratio, params, alike), log_params_lost=lost)

@@ -16,7 +16,7 @@ from pydantic import Field, PositiveInt
 from isocost.errors import Diagnostic
 from isocost.messages import laws as messages
 from isocost.shapes.arrays import FloatArray
-from isocost.shapes.shape import Dimensions, textbook_flops
+from isocost.shapes.shape import Dimensions, Shape, textbook_flops
 
 Counting = Literal["total", "non-embedding", "with-head"]
 ScaleVariable = Literal["params", "tokens", "flops"]
@@ -76,7 +76,7 @@ class Points:
     others: Mapping[str, ArrayLike] = field(default_factory=dict)
     """Any further variables of the law's form, by name."""
     expert_sparsity: ArrayLike | None = None
-    """(`params` + idle parameters) / `params`. A dense model has 1, or None."""
+    """(`params` + idle parameters) / `params`: 1 if dense. None is the law's `usual_sparsity`."""
 
     @classmethod
     def of(cls, runs: Mapping[str, ArrayLike]) -> "Points":
@@ -112,6 +112,8 @@ class Asked:
     """The one variable given, if so. The others are `stand_ins`."""
     notes: tuple[Diagnostic, ...] = ()
     warnings: tuple[Diagnostic, ...] = ()
+    model: Shape | None = None
+    """The one model of all the runs, if its whole shape was given."""
 
 
 def stand_ins(only: str, values: FloatArray) -> dict[str, FloatArray]:

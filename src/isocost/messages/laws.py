@@ -153,14 +153,6 @@ def form_columns_not_read_here(form: str, columns: Sequence[str]) -> str:
 
 
 @input_error
-def params_read_as_active(form: str) -> str:
-    return (
-        f"The form {form} takes both params and active_params, and both were read as the active "
-        f"count. Name the column of the total with {option('column', 'params=HEADER')}."
-    )
-
-
-@input_error
 def variable_not_a_number(name: str, row: int, given: str) -> str:
     return f"Row {row} has {given!r} for {name}, and the form needs a finite number. Correct it."
 
@@ -668,7 +660,7 @@ def forecast_table_and_values(name: str) -> str:
 def forecast_count_too_small(name: str, count: float) -> str:
     if name == "flops":
         return f"{option(name)} is {count:g}, too few. Give a count such as 1e21."
-    meant = " or ".join(f"{count:g}{suffix}" for suffix in ("MB" if name == "params" else "BT"))
+    meant = " or ".join(f"{count:g}{suffix}" for suffix in ("MB" if "params" in name else "BT"))
     return f"{option(name)} is {count:g}, too few. Did you mean {meant}?"
 
 
@@ -707,8 +699,8 @@ def forecast_compute_too_small(name: str, count: float) -> str:
 @input_error
 def forecast_shape_impossible(params: float, width: float, layers: float) -> str:
     return (
-        f"No dense model of {option('width')} {width:,.0f} and {option('layers')} {layers:,.0f} "
-        f"has {format_count(params)} parameters. Correct one of the three."
+        f"No model of {option('width')} {width:,.0f} and {option('layers')} {layers:,.0f} "
+        f"has {format_count(params)} active parameters. Correct one of the three."
     )
 
 
@@ -725,7 +717,7 @@ def forecast_row_lacks(row: int, table: str, name: str, needed: Sequence[str]) -
 
 @diagnostic
 def forecast_variables(others: Sequence[str]) -> str:
-    names = ", ".join(["parameters", "tokens", "unique tokens", *others])
+    names = ", ".join(["total and active parameters", "tokens", "unique tokens", *others])
     return (
         f"A forecast rests on {names}, width and layers alone. Any other setting, such as the "
         "learning rate or batch, is taken to be as good as in the law's runs."
@@ -746,22 +738,6 @@ def forecast_other_vocab(row: int, vocab: float, usual: float, is_the_laws: bool
         f"Row {row} has a vocabulary of {vocab:,.0f}, and "
         f"{'the law is for' if is_the_laws else 'other rows have'} {usual:,}. Losses do not "
         "carry over to another tokenizer. Fit a law to runs with that one."
-    )
-
-
-@no_answer
-def forecast_mixture_by_dense_law(row: int, law: str) -> str:
-    return (
-        f"Row {row} is a mixture of experts, and the law {law} is for dense models. "
-        "Fit a law to runs of such mixtures, or leave the row out."
-    )
-
-
-@diagnostic
-def forecast_of_mixture(row: int) -> str:
-    return (
-        f"Row {row} is a mixture of experts. "
-        "Its forecast holds only if the law's runs were as sparse."
     )
 
 

@@ -369,7 +369,7 @@ def ambiguous_headers(source: str, name: str, headers: list[str]) -> str:
 @input_error
 def needed_column_unreadable(name: str, cause: str) -> str:
     if name == "active_params":
-        return f"{cause} Or name N: {_column('params')}."
+        return f"{cause} Or leave it out: {_column(name, '')}."
     other = option("loss_column", "HEADER") if name == "loss" else _column(name)
     return f"{cause} Or name another column: {other}."
 
@@ -657,31 +657,6 @@ def batch_tokens_from_sequences() -> str:
 @diagnostic
 def tokens_from_steps() -> str:
     return "Tokens were derived as steps × tokens a step."
-
-
-@input_error
-def dense_and_sparse_runs() -> str:
-    return (
-        "These runs are dense models and mixtures of experts, which follow different laws. "
-        f"Keep one kind, as with {option('where')}, or fit each with {_fit_by()}. To pool them, "
-        f"name the active count with {_column('params')}."
-    )
-
-
-@diagnostic
-def runs_count_active_params() -> str:
-    return (
-        "These runs are mixtures of experts, so sizes and compute count active parameters. "
-        "Their losses hold for mixtures as sparse as these, not for dense models."
-    )
-
-
-@input_error
-def experts_without_active_count() -> str:
-    return (
-        "These runs have experts, and compute depends on the parameters that are active for a "
-        f"token. Name that count with {_column('params')}."
-    )
 
 
 @diagnostic

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from isocost.estimate import Estimate
+from isocost.laws.variables import SPARSITY
 from isocost.results import Result
 
 _NOT_COLUMNS = {"command", "speed_command", "alternatives", "exported", "loss_basis", "request"}
@@ -19,7 +20,11 @@ def _fitted_runs(fit: Any) -> pd.DataFrame:
     """The runs that the law was fitted on. A residual is measured over fitted loss, less 1."""
     runs = fit.runs
     losses = {"loss": runs.sample.loss, "fitted_loss": runs.fitted, "residual": runs.residuals}
-    return pd.DataFrame({"name": runs.names, **runs.sample.runs, **losses})
+    frame = pd.DataFrame({"name": runs.names, **runs.sample.runs, **losses})
+    if SPARSITY in frame:
+        frame.insert(2, "active_params", frame["params"])
+        frame["params"] *= frame[SPARSITY]
+    return frame
 
 
 def _learning_rates(rates: Any) -> pd.DataFrame:

@@ -253,6 +253,11 @@ SHAPE_COLUMNS = (
     Column("gated", "flag"),
     Column("tied", "flag", _names("tie_word_embeddings tied_embeddings")),
 )
+EXPERT_COLUMNS = (
+    Column("expert_ffn", "count", _names("moe_intermediate_size moe_ffn_hidden_size d_expert")),
+    Column("shared_ffn", "count", _names("shared_expert_intermediate_size")),
+    Column("dense_layers", "count", _names("first_k_dense_replace")),
+)
 RUN_COLUMNS = (
     Column("run", "text", (*_names("run_name name run_id experiment id"), *LOOSE_RUN_NAMES)),
     Column(
@@ -293,6 +298,7 @@ RUN_COLUMNS = (
         pattern=_among("(?:non?_?emb[a-z]*_param[a-z]*|param[a-z]*_non_?emb[a-z]*)", _NUMBER_OF),
     ),
     *SHAPE_COLUMNS,
+    *EXPERT_COLUMNS,
     Column(
         "context", "count", _names("seq_len seq_length sequence_length block_size context_length")
     ),

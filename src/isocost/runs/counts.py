@@ -6,6 +6,7 @@ C = 6ND holds: the active parameters, or the columns whose sum gives the stated 
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
@@ -14,25 +15,24 @@ import pandas as pd
 from isocost.errors import Diagnostic, InputError
 from isocost.messages import runs as messages
 from isocost.runs.checks import ANOTHER_UNIT, positive, refuse_impossible
-from isocost.runs.columns import SHAPE_COLUMNS, key, last_part, words
+from isocost.runs.columns import EXPERT_COLUMNS, SHAPE_COLUMNS, key, last_part, words
+from isocost.runs.mixtures import use_active, use_shapes
 from isocost.runs.raw_table import Array, Arrays
 from isocost.runs.run_table import (
     FILE,
     RUN_ID,
     fill_within,
     flagged,
-    group_ids,
     last_rows,
     row_shape,
     run_lengths,
     run_maxima,
 )
 from isocost.runs.tables import TypedTable, frame_of
-from isocost.shapes.shape import TRAINING_FLOPS_PER_WEIGHT, textbook_flops
+from isocost.shapes.shape import TRAINING_FLOPS_PER_WEIGHT, Shape, textbook_flops
 
 COUNT = "<count>"
 """Starts the name of each other column of parameters, while a table is being read."""
-TOTAL = "<total>"
 PLANNED = {"step": "<planned step>", "tokens": "<planned tokens>"}
 PROGRESS = "<progress>"
 
@@ -47,11 +47,10 @@ _PLANNED_HEADERS = {
 _PROGRESS_HEADER = re.compile(r"progress%?|(percent|pct|%|frac|fraction)(completed?|done)")
 
 _SIZES_THAT_FIX_PARAMS = ("width", "layers", "ffn", "vocab", "gated", "tied")
+_SIZES_OF_A_MIXTURE = ("width", "layers", "ffn", "vocab", "experts", "top_k")
 _MOST_SEQUENCES = 65_535
 """A larger batch is in tokens, whatever its column is called."""
 
-# Total over active parameters.
-_SPARSE, _DENSE = 1.5, 1.05
 # Stated FLOPs over 6ND, or its inverse. Medians lie between 0.76 and 1.04 in published sweeps.
 _NEAR, _FAR = 1.4, 2
 # A sum of columns is N if it is this near the implied count in this share of the runs.
@@ -88,26 +87,36 @@ def _has(arrays: Arrays, *names: str) -> bool:
     return all(name in arrays for name in names)
 
 
-def planned_runs(table: TypedTable) -> pd.DataFrame:
+def planned_runs(table: TypedTable, keep: Sequence[str] = ()) -> pd.DataFrame:
     """A table of runs yet to be trained, with implied counts filled in and units checked."""
     count = len(table.frame)
     arrays = {name: table.frame[name].to_numpy(copy=True) for name in ("row", *table.headers)}
     arrays |= {RUN_ID: np.arange(count), FILE: np.zeros(count, int)}
     with np.errstate(all="ignore"):
-        derive(arrays)
+        if "active_params" in arrays and "active_params" not in keep:
+            use_active(arrays, arrays["active_params"])
+        derive(arrays, keep)
         refuse_impossible(arrays, [table.name])
     del arrays[RUN_ID], arrays[FILE]
     return frame_of(arrays)
 
 
-def derive(arrays: Arrays) -> list[Diagnostic]:
-    """Fill in parameters and tokens, for rows in order of training. Returns what was done."""
+def derive(arrays: Arrays, keep: Sequence[str] = ()) -> list[Diagnostic]:
+    """Fill in parameters and tokens, for rows in order of training. Returns what was done.
+
+    Where `active_params` is among the columns to `keep`, `params` stays the total.
+    """
     compute = arrays.get("flops", arrays.get("budget"))
+    ends = last_rows(arrays[RUN_ID])
     notes = []
-    if _lacks(arrays, "params") and _has(arrays, *_SIZES_THAT_FIX_PARAMS):
-        notes += _fill(
-            arrays, "params", _params_from_shapes(arrays), messages.params_counted_from_shape()
-        )
+    if _lacks(arrays, "params") and (shapes := _shapes(arrays, ends, _SIZES_THAT_FIX_PARAMS)):
+        counts = np.array([shape.total_params if shape else np.nan for shape in shapes], float)
+        counts = counts.repeat(run_lengths(ends))
+        notes += _fill(arrays, "params", counts, messages.params_counted_from_shape())
+    if "params" in arrays and "active_params" not in keep:
+        with suppress(InputError):  # The stated counts then stand, and are checked later.
+            if shapes := _shapes(arrays, ends, _SIZES_OF_A_MIXTURE):
+                use_shapes(arrays, shapes, run_lengths(ends))
     if _lacks(arrays, "tokens") and "step" in arrays:
         notes += _tokens_from_steps(arrays)
     for name, other in (("tokens", "params"), ("params", "tokens")):
@@ -118,19 +127,22 @@ def derive(arrays: Arrays) -> list[Diagnostic]:
     return notes
 
 
-def _params_from_shapes(arrays: Arrays) -> Array:
-    ends = last_rows(arrays[RUN_ID])
-    sizes = {it.name: arrays[it.name][ends] for it in SHAPE_COLUMNS if it.name in arrays}
-    stated = ~np.any([pd.isna(sizes[name]) for name in _SIZES_THAT_FIX_PARAMS], axis=0)
-    counts = np.full(len(ends), np.nan)
-    for place in np.flatnonzero(stated):
+def _shapes(arrays: Arrays, ends: Array, needed: Sequence[str]) -> list[Shape | None]:
+    """Each run's shape, if it states the needed sizes. Empty where the table lacks one of them."""
+    columns = (*SHAPE_COLUMNS, *EXPERT_COLUMNS)
+    sizes = {it.name: arrays[it.name][ends] for it in columns if it.name in arrays}
+    if "expert_ffn" in sizes:
+        sizes["ffn"] = np.where(sizes.get("ffn", 0) > 0, sizes.get("ffn", 0), sizes["expert_ffn"])
+    if not _has(sizes, *needed):
+        return []
+    shapes: list[Shape | None] = [None] * len(ends)
+    for place in np.flatnonzero(~np.any([pd.isna(sizes[name]) for name in needed], axis=0)):
         try:
-            shape = row_shape({name: values[place] for name, values in sizes.items()})
+            shapes[place] = row_shape({name: values[place] for name, values in sizes.items()})
         except InputError as error:
             row = int(arrays["row"][ends[place]])
             raise messages.invalid_shape_in_row(row, error.diagnostic) from error
-        counts[place] = shape.total_params if shape else np.nan
-    return counts.repeat(run_lengths(ends))
+    return shapes
 
 
 def _tokens_from_steps(arrays: Arrays) -> list[Diagnostic]:
@@ -166,34 +178,13 @@ def is_count(header: str) -> bool:
 
 def _use_count(arrays: Arrays, count: Array) -> None:
     """Take another count for N, where it is known."""
-    total = arrays.get("params", count)
-    arrays["params"] = np.where(count > 0, count, total)
+    arrays["params"] = np.where(count > 0, count, arrays["params"])
 
 
-def use_active(arrays: Arrays, active: Array) -> None:
-    """A token of a mixture of experts costs 6 FLOPs for each parameter that it passes through."""
-    arrays[TOTAL] = arrays.get("params", active.copy())
-    _use_count(arrays, active)
-    if "params_non_embedding" in arrays:
-        inner = arrays["params_non_embedding"]
-        idle = np.nan_to_num(arrays[TOTAL] - arrays["params"])
-        arrays["params_non_embedding"] = np.where(inner > arrays["params"], inner - idle, inner)
-
-
-def check_mixtures(arrays: Arrays, keep: Sequence[str], *, strict: bool) -> list[Diagnostic]:
-    """Warnings about mixtures of experts. If `strict`, what would bend a law is refused."""
-    ends = last_rows(arrays[RUN_ID])
-    if TOTAL in arrays:
-        sparsity = arrays[TOTAL][ends] / arrays["params"][ends]
-        groups = group_ids(len(ends), [arrays[name][ends] for name in keep if name in arrays])
-        if strict and np.isin(groups[sparsity > _SPARSE], groups[sparsity <= _DENSE]).any():
-            raise messages.dense_and_sparse_runs()
-        return [messages.runs_count_active_params()] if (sparsity > _DENSE).any() else []
-    if strict and "experts" in arrays and (arrays["experts"][ends] > 1).any():
-        ratios = _flops_ratios(arrays, ends)
-        if not len(ratios) or not 1 / _NEAR < np.median(ratios) < _NEAR:
-            raise messages.experts_without_active_count()
-    return []
+def agrees_with_flops(arrays: Arrays) -> bool:
+    """Whether FLOPs are stated, and are about 6ND."""
+    ratios = _flops_ratios(arrays, last_rows(arrays[RUN_ID]))
+    return bool(len(ratios) and 1 / _NEAR < np.median(ratios) < _NEAR)
 
 
 def _stated_flops(arrays: Arrays) -> tuple[str, Array | None]:

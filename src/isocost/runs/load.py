@@ -22,11 +22,12 @@ from isocost.messages import runs as messages
 from isocost.messages.runs import NoRowsError, NoTableError
 from isocost.runs.checks import refuse_impossible, refuse_mixed_bases
 from isocost.runs.columns import Column, is_run_header, loss_split, match_values, words
-from isocost.runs.counts import check_mixtures, derive, mark_unfinished, match_stated_flops
+from isocost.runs.counts import agrees_with_flops, derive, mark_unfinished, match_stated_flops
 from isocost.runs.formats import open_table
 from isocost.runs.formats.records import TRAINER_STATE
 from isocost.runs.formats.stores import MLFLOW_RUN, is_mlflow_run
 from isocost.runs.journal import JOURNAL_NAME
+from isocost.runs.mixtures import check_mixtures, describe_mixtures
 from isocost.runs.options import ReadOptions, RunSources, TableSource
 from isocost.runs.raw_table import MAX_ROWS, Arrays, check_size
 from isocost.runs.reading import (
@@ -101,10 +102,11 @@ def load_runs(
         logs = {} if one_run else {file: it for file, it in enumerate(names) if histories[file]}
         notes += resolve_resets(arrays, keep, options.get("resets"), logs)
         superseded = order_curves(arrays, histories, one_run=one_run)
-        notes += _complete_runs(arrays, need, options)
+        notes += _complete_runs(arrays, need, keep, options)
         refuse_impossible(arrays, names, stated_units(options))
         warnings = [warning for reading in readings for warning in reading.warnings]
         warnings += _choose_params(arrays, keep, options, strict=compared and "params" in need)
+    notes += describe_mixtures(arrays)
     _refuse_absent(arrays, readings, need, keep)
     renamed = name_runs(arrays, [*keep, *IDENTITY, *SETTINGS], names)
     skipped = _drop_incomplete(arrays, need) + _unfinished(arrays)
@@ -179,9 +181,11 @@ def _refuse_mixed_losses(readings: Sequence[Reading]) -> None:
         raise messages.loss_in_bits_and_nats(in_bits[-1], others[-1])
 
 
-def _complete_runs(arrays: Arrays, need: Sequence[str], options: ReadOptions) -> list[Diagnostic]:
+def _complete_runs(
+    arrays: Arrays, need: Sequence[str], keep: Sequence[str], options: ReadOptions
+) -> list[Diagnostic]:
     """Fill in counts, mark unfinished runs, and drop rows without a loss and copies of runs."""
-    notes = continue_tokens(arrays) + derive(arrays)
+    notes = continue_tokens(arrays) + derive(arrays, keep)
     if _assigned_header(options, "finished") != "" and not options.get("each_row_final"):
         mark_unfinished(arrays)
     drop_unmeasured(arrays)
@@ -197,7 +201,10 @@ def _choose_params(
     is_given = _assigned_header(options, "params") or options.get("params") is not None
     if is_given or "params" not in arrays:
         return []
-    return match_stated_flops(arrays, strict=strict) + check_mixtures(arrays, keep, strict=strict)
+    warnings = match_stated_flops(arrays, strict=strict)
+    if strict:
+        warnings += check_mixtures(arrays, keep, counts_active=agrees_with_flops(arrays))
+    return warnings
 
 
 def _assigned_header(options: ReadOptions, name: str) -> str | None:

@@ -37,12 +37,14 @@ from isocost.runs.columns import (
     parse_assignments,
     words,
 )
-from isocost.runs.counts import COUNT, PLANNED, is_count, length_column, use_active
+from isocost.runs.counts import COUNT, PLANNED, is_count, length_column
+from isocost.runs.mixtures import use_active
 from isocost.runs.options import ReadOptions
 from isocost.runs.raw_table import Array, Arrays, RawTable, check_size
 from isocost.runs.run_table import (
     FILE,
     IDENTITY,
+    IDLE,
     RUN_ID,
     SETTINGS,
     fill_within,
@@ -152,9 +154,7 @@ def read_points(
     for name in units.keys() & arrays.keys() - {"loss"}:
         unit = parse_quantity(units[name], option("unit"))
         arrays[name] = arrays[name] * unit / reading.matches[name].unit
-    if "active_params" in arrays and "params" not in assigned:
-        unit = parse_quantity(units.get("params", 1), option("unit"))
-        use_active(arrays, arrays["active_params"] * unit)
+    _use_active_count(reading, keep, units)
     _read_state(arrays)
     _check_loss(reading, units.get("loss"))
     _find_bases(reading, [extra.get(it) or reading.matches.get(it) for it in keep], keep)
@@ -162,6 +162,16 @@ def read_points(
         arrays[name] = _in_one_case(arrays[name])
     _name_runs(reading, keep, options)
     return reading
+
+
+def _use_active_count(reading: Reading, keep: Sequence[str], units: Mapping[str, str]) -> None:
+    """Where the active count is kept as a column of its own, `params` stays the total."""
+    arrays, size = reading.arrays, reading.matches.get("params")
+    if "active_params" in arrays and "active_params" not in keep:
+        unit = parse_quantity(units.get("params", 1), option("unit"))
+        use_active(arrays, arrays["active_params"] * unit)
+    elif size and is_known([COLUMNS["active_params"]], size.header):
+        arrays.setdefault("active_params", arrays["params"].copy())
 
 
 def _add_schedule(reading: Reading) -> None:
@@ -184,9 +194,7 @@ def _read_usable_columns(
     also: Sequence[Column],
 ) -> Reading:
     """A column that cannot be read is left out, unless the answer depends on it."""
-    vital = {*_VITAL, *need, *assigned}
-    if "params" not in assigned:
-        vital.add("active_params")
+    vital = {*_VITAL, "active_params", *need, *assigned}
     warnings: list[Diagnostic] = []
     while True:
         columns = [column for column in (*RUN_COLUMNS, *also) if column.name not in ignored]
@@ -390,7 +398,7 @@ def join_readings(readings: Sequence[Reading], keep: Sequence[str], *, one_run: 
         # In a table of tasks, a run has a row for each task.
         own = arrays["tokens"] if {"task", "tokens"} <= arrays.keys() else np.arange(count)
         ids = group_ids(count, [ids, np.where(alone, own, -1)])
-    for name in {"params", "width", "layers"} & arrays.keys():
+    for name in {"params", IDLE, "width", "layers"} & arrays.keys():
         arrays[name] = fill_within(ids, arrays[name])
     identifying = [arrays[it] for it in (*IDENTITY, *keep) if it in arrays and it not in SETTINGS]
     ids = group_ids(count, [ids, *identifying])

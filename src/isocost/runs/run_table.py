@@ -17,7 +17,7 @@ import pandas as pd
 
 from isocost.errors import Diagnostic
 from isocost.messages import runs as messages
-from isocost.runs.columns import SHAPE_COLUMNS
+from isocost.runs.columns import EXPERT_COLUMNS, SHAPE_COLUMNS
 from isocost.runs.options import Resets
 from isocost.runs.raw_table import Array, Arrays
 from isocost.shapes.shape import Shape, make_shape
@@ -25,7 +25,9 @@ from isocost.units import format_count
 
 RUN_ID, FILE = "<run>", "<file>"
 """Columns that number each row's run and file while they are being read."""
-IDENTITY = ("params", "seed", "shape", "width", "layers", "budget")
+IDLE = "idle_params"
+"""A mixture's total less its active parameters, which are `params`. Blank where unknown."""
+IDENTITY = ("params", IDLE, "seed", "shape", "width", "layers", "budget")
 """Rows that differ in one of these are never one run."""
 SETTINGS = ("lr", "batch_tokens", "unique_tokens")
 """These may follow a schedule within a run, or tell the runs of a sweep apart."""
@@ -81,12 +83,18 @@ class RunTable:
 def row_shape(row: Any) -> Shape | None:
     """The shape in a row of `points`, with the usual choice for each size that it leaves out."""
     sizes: dict[str, Any] = {}
-    for column in SHAPE_COLUMNS:
+    for column in (*SHAPE_COLUMNS, *EXPERT_COLUMNS):
         value = row.get(column.name)
         if value is not None and not math.isnan(value):
             sizes[column.name] = bool(value) if column.kind == "flag" else int(value)
-    if "experts" not in sizes:
-        sizes.pop("top_k", None)  # It is then a setting of sampling.
+    if sizes.get("experts", 1) <= 1:
+        # `top_k` may then be a setting of sampling.
+        for name in ("experts", "top_k", *(column.name for column in EXPERT_COLUMNS)):
+            sizes.pop(name, None)
+    elif expert_ffn := sizes.pop("expert_ffn", None):
+        if sizes.get("dense_layers"):
+            sizes["dense_ffn"] = sizes.get("ffn", expert_ffn)
+        sizes["ffn"] = expert_ffn
     return make_shape(**sizes) if {"width", "layers"} <= sizes.keys() else None
 
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from isocost.laws.expert_fit import largest_mixture, of_one_sparsity
+from isocost.laws.experts import BORROWED_EXPERTS
 from isocost.laws.law import MOST_TOKENS, Allocator, Law, best_size, best_sizes, on_budget
 from isocost.laws.published import PUBLISHED
-from isocost.laws.variables import Points, stand_ins
+from isocost.laws.variables import SPARSITY, Points, stand_ins
 from isocost.reports.chart import (
     BACKDROP,
     CHANGE,
@@ -67,6 +69,8 @@ _CONTOURS = 5
 _ENDLESS_PARAMS = 1e20
 _MOST_BUDGETS = 10
 _MINIMUM = replace(CHOSEN, size=80)
+_SPARSITY = Axis("Total over active parameters", NUMBER, log=True)
+_MULTIPLIER = Axis("Compute multiplier", NUMBER, log=True)
 _AXES = {"params": PARAMS, "tokens": TOKENS, "flops": FLOPS}
 
 
@@ -290,12 +294,48 @@ def fit_charts(fit: Fit, overlay: Sequence[AnyLaw] = ()) -> Iterator[Chart | Non
         return
     drawn = named_apart(fit.law, *overlay)
     yield _savings(fit)
-    yield power_law_chart(drawn, runs, planned=False)
+    yield _experts(fit)
+    alike = of_one_sparsity(sample, fit.law.experts).runs
+    placed = Runs(alike["params"], alike["tokens"], sample.loss)
+    yield _of_one_kind(fit, power_law_chart(drawn, placed, planned=False))
     yield _backtest(fit.backtest) if fit.backtest else None
     yield from (draw(fit) for draw in (_isoflop_curves, _curves, _exponents))
     yield _residuals(fit, runs)
-    yield plane_chart(drawn, runs, planned=False)
-    yield best_size_chart(drawn, runs, planned=False)
+    yield _of_one_kind(fit, plane_chart(drawn, placed, planned=False))
+    yield _of_one_kind(fit, best_size_chart(drawn, placed, planned=False))
+
+
+def _of_one_kind(fit: Fit, chart: Chart | None) -> Chart | None:
+    """Says where a chart of size and tokens alone puts runs that differ in sparsity too."""
+    if chart is None or fit.experts is None:
+        return chart
+    usual = fit.experts.usual_sparsity
+    kind = "dense" if usual == 1 else f"a mixture of {usual:.3g} times its active parameters"
+    added = f" Each of your runs is drawn as the run of equal loss that is {kind}."
+    return replace(chart, caption=chart.caption + added)
+
+
+def _experts(fit: Fit) -> Chart | None:
+    if (effect := fit.law.experts) is None:
+        return None
+    sparsity = np.geomspace(1, effect.most_sparsity, _SAMPLES)
+    runs = largest_mixture(fit.runs.sample) | {SPARSITY: sparsity}
+    value, low, high = ends(effect.multipliers(runs))
+    borrowed = ends(BORROWED_EXPERTS.multipliers(runs))[0]
+    tried = np.unique(fit.runs.sample.runs[SPARSITY])
+    layers = [
+        Band(sparsity, low, sparsity, high, name="90% range"),
+        Line(sparsity, value, name="by your runs"),
+        Line(sparsity, borrowed, style=GUIDE, name="by public studies"),
+        Dots(tried, np.interp(tried, sparsity, value), style=RUNS, name="sparsities that you ran"),
+    ]
+    return Chart.of(
+        "experts",
+        "What experts save",
+        "The compute that a dense model needs for a mixture's loss, over the mixture's own, at "
+        "the size of your largest mixture. It counts FLOPs, and not memory or traffic.",
+        Plot(_SPARSITY, _MULTIPLIER, layers),
+    )
 
 
 def _one_power(fit: Fit, runs: Runs, only: str) -> Chart:
@@ -320,7 +360,7 @@ def _savings(fit: Fit) -> Chart | None:
         return None
     baseline = fit.savings[0].baseline
     multipliers = {each.group: each.multiplier for each in fit.savings}
-    plot = intervals_plot(Axis("Compute multiplier", NUMBER, log=True), multipliers, against=1)
+    plot = intervals_plot(_MULTIPLIER, multipliers, against=1)
     return Chart.of(
         "savings",
         f"Against {baseline}",
@@ -441,6 +481,8 @@ def _residuals(fit: Fit, runs: Runs) -> Chart:
         "tokens": (TOKENS, runs.tokens),
         "tokens a parameter": (Axis("Tokens a parameter", log=True), runs.tokens / runs.params),
     }
+    if fit.experts:
+        along["sparsity"] = (_SPARSITY, fit.runs.sample.runs[SPARSITY])
     if only := fit.law.fitted_range.only:
         along = {name: view for name, view in along.items() if view[0] is _AXES[only]}
     residual_axis = Axis("Measured against fitted loss", CHANGE)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ROWS_SHOWN = 12
 _FORECASTS_SHOWN = 200
+_COUNTS = {"params": "{} parameters", "active_params": "({} active)", "tokens": "on {} tokens"}
 
 
 def fit_summary(fit: Fit) -> Summary:
@@ -29,6 +30,7 @@ def fit_summary(fit: Fit) -> Summary:
         [
             _savings_table(fit),
             Notes("Backtest", _backtest_notes(fit.backtest)),
+            _experts_table(fit),
             _routes_table(fit),
             Notes("Verdict", _verdict(fit)),
             _isoflop_table(fit),
@@ -53,9 +55,14 @@ def _headline(fit: Fit) -> str:
     if size is None:
         return f"{fitted} The law forecasts loss, but cannot tell the best size."
     (loss,) = fit.law.predict(on_budget(size.value, flops))
+    kind, counted = "size", "parameters"
+    if fit.experts and (usual := fit.experts.usual_sparsity) > 1:
+        counted = f"active parameters, of {format_count(usual * size.value)} in all,"
+    elif fit.experts:
+        kind = "dense size"
     return (
         f"{fitted} At ten times the largest ({format_scientific(flops, 2)} FLOPs), the best "
-        f"size is {size.format()} parameters on "
+        f"{kind} is {size.format()} {counted} on "
         f"{format_count(flops / textbook_flops(size.value, 1))} tokens, for a loss of "
         f"{loss.format(format_loss)}."
     )
@@ -69,6 +76,15 @@ def _savings_table(fit: Fit) -> Table:
     baseline = fit.savings[0].baseline if fit.savings else ""
     title = f"Against {baseline}, whose fit follows (above 1 saves compute)"
     return Table(title, ("group", "runs", "at loss", "compute multiplier"), rows)
+
+
+def _experts_table(fit: Fit) -> Table:
+    rows = [
+        (f"{each.sparsity:g}", _times(each.multiplier))
+        for each in (fit.experts.savings if fit.experts else ())
+    ]
+    title = "Mixtures against dense models (above 1 saves compute)"
+    return Table(title, ("total / active parameters", "compute multiplier"), rows)
 
 
 def _routes_table(fit: Fit) -> Table:
@@ -120,6 +136,15 @@ def _method(fit: Fit) -> list[str]:
         f"N is {COUNTED[fit.counting]}, D is tokens and C = 6ND. The runs span "
         f"{law.fitted_range.describe()}.",
     ]
+    if experts := fit.experts:
+        values = ", ".join(f"{k} = {it.value:.2g}" for k, it in experts.coefficients.items())
+        usual = experts.usual_sparsity
+        notes.append(
+            "A mixture of R times its active parameters counts as a dense run of N·exp(w·g) "
+            f"parameters on D·exp(v·g) tokens, with g = ln R / (1 + s·ln R). Here {values}, by "
+            "these runs where they differ in R, and else by public studies. The formula and the "
+            f"routes are for {'dense models' if usual == 1 else f'R = {usual:.3g}'}."
+        )
     if law.models_shape:
         notes.append("A forecast with no width and layers takes those usual among the runs.")
     if law.models_repeats and not isinstance(law.form, Form):
@@ -174,8 +199,11 @@ def _whole() -> str:
 def predictions_summary(result: Predictions) -> Summary:
     notes, first = Notes("Assumed", result.notes), result.predictions[0]
     counts = [name for name in ("params", "tokens") if getattr(first, name)]
+    if any(each.params != each.active_params for each in result.predictions):
+        counts.insert(1, "active_params")
     if (count := len(result.predictions)) == 1:
-        run = " on ".join(f"{format_count(getattr(first, it))} {NOUNS[it]}" for it in counts)
+        run = " ".join(_COUNTS[it].format(format_count(getattr(first, it))) for it in counts)
+        run = run.removeprefix("on ")
         run = run or f"{format_scientific(first.flops or 0)} FLOPs"
         run += "".join(f", {name} {value:g}" for name, value in first.variables.items())
         return Summary(f"{run}: a loss of {first.loss.format(format_loss)}.", [notes])
@@ -191,6 +219,6 @@ def predictions_summary(result: Predictions) -> Summary:
     title = "Forecasts"
     if count > _FORECASTS_SHOWN:
         title += f" (the first {_FORECASTS_SHOWN}; {_whole()} has all)"
-    columns = [NOUNS[name] for name in counts] or ["FLOPs"]
+    columns = [NOUNS.get(name, "active") for name in counts] or ["FLOPs"]
     table = Table(title, (*columns, *first.variables, "loss"), rows)
     return Summary(f"The loss of {count:,} runs, by the law {result.law.name}.", [table, notes])
