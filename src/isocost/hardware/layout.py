@@ -13,9 +13,19 @@ import numpy as np
 from isocost.arguments import option_group, parse_count
 from isocost.config.run_config import AUTO, Parallelism
 from isocost.config.stacks import RECOMPUTES, SHARDINGS, Recompute, Sharding, parse_choice
+from isocost.hardware.irregular import (
+    irregular_log_sd,
+    other_weights,
+    recurrent_columns,
+    routed_params,
+)
 from isocost.hardware.throughput import EffectiveThroughput
 from isocost.shapes.arrays import Numbers, ShapeArrays
-from isocost.shapes.shape import attention_flops_per_token, flops_per_token
+from isocost.shapes.shape import (
+    TRAINING_FLOPS_PER_WEIGHT,
+    attention_flops_per_token,
+    flops_per_token,
+)
 
 UNSHARDED, ZERO1, ZERO2, ZERO3, HYBRID = range(len(SHARDINGS))
 KEEP_ALL, SELECTIVE, FULL = range(len(RECOMPUTES))
@@ -142,7 +152,7 @@ class Workload:
     kv_heads: Numbers
     head_dim: Numbers
     qkv_columns: Numbers
-    """Width of one matmul with as many weights as all those ahead of attention."""
+    """Width of one matmul with all the weights ahead of attention, and any irregular ones."""
     query_width: Numbers
     kv_width: Numbers
     """Keys and values together, as the attention kernel sees them."""
@@ -150,6 +160,9 @@ class Workload:
     qk_norm: Numbers
     attention_flops: Numbers
     """For a token and layer, forward and backward, over the keys that the mask leaves."""
+    recurrent_columns: Numbers
+    state_numbers: Numbers
+    irregular_log_sd: Numbers
 
     gated: Numbers
     ffn: Numbers
@@ -175,10 +188,14 @@ def make_workload(
 ) -> Workload:
     """One entry for each shape. The other arguments are scalars, or have an entry each."""
     layers, each = shapes.layers, np.ones_like(shapes.layers)
-    value_width = shapes.heads * shapes.value_dim
+    attends = shapes.attention_layers / layers
+    value_width = attends * shapes.heads * shapes.value_dim
+    weights = attends * shapes.attention_weights + other_weights(shapes) / layers
+    scan_flops = TRAINING_FLOPS_PER_WEIGHT * 2 * shapes.state_numbers
     routed_share = 1 - shapes.dense_layers / layers
-    routed_params = routed_share * shapes.experts * shapes.ffn_matrices * shapes.width * shapes.ffn
-    widths = shapes.ffn, shapes.shared_ffn, shapes.dense_ffn
+    routed = routed_params(shapes) / layers
+    per_column = routed_share * shapes.experts * shapes.ffn_matrices * shapes.width
+    widths = (routed_share > 0) * shapes.ffn, shapes.shared_ffn, shapes.dense_ffn
     return Workload(
         gpus=each * gpus,
         global_batch=each * global_batch,
@@ -189,17 +206,23 @@ def make_workload(
         layers=layers,
         vocab=shapes.vocab,
         tied=shapes.tied,
-        heads=shapes.heads,
+        heads=attends * shapes.heads,
         kv_heads=shapes.kv_heads,
         head_dim=shapes.head_dim,
-        qkv_columns=shapes.attention_weights / shapes.width - value_width,
-        query_width=shapes.query_width,
-        kv_width=shapes.kv_heads * (shapes.head_dim + shapes.value_dim),
+        qkv_columns=np.maximum(weights / shapes.width - value_width, 1),
+        query_width=attends * shapes.query_width,
+        kv_width=attends * shapes.kv_heads * (shapes.head_dim + shapes.value_dim),
         value_width=value_width,
         qk_norm=shapes.qk_norm,
-        attention_flops=attention_flops_per_token(shapes, context, causal=True) / layers,
+        attention_flops=(attention_flops_per_token(shapes, context, causal=True) - scan_flops)
+        / layers,
+        recurrent_columns=recurrent_columns(shapes) / layers,
+        state_numbers=shapes.state_numbers / layers,
+        irregular_log_sd=irregular_log_sd(shapes),
         gated=shapes.gated,
-        ffn=shapes.ffn,
+        ffn=np.where(
+            shapes.extra_idle_params, np.round(routed / np.maximum(per_column, 1)), shapes.ffn
+        ),
         ffn_unit=np.gcd.reduce(np.array(widths, dtype=np.int64)).astype(float),
         experts=shapes.experts,
         top_k=shapes.top_k,
@@ -207,7 +230,7 @@ def make_workload(
         common_ffn=shapes.summed_ffn(0 * each) / layers,
         common_share=np.where(shapes.shared_ffn > 0, 1, 1 - routed_share),
         layer_params=shapes.non_embedding_params / layers,
-        expert_params=(shapes.experts > 1) * routed_params,
+        expert_params=(shapes.experts > 1) * routed,
         embedding_params=shapes.embedding_params,
     )
 

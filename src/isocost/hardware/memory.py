@@ -57,6 +57,8 @@ _SCORE_BYTES = 5
 _GATHERED_COPIES = 4
 # Tokens sorted by expert, as sent and as received, and their gradient.
 _DISPATCHED_COPIES = 3
+# A recurrent layer keeps what it projects, before and after its convolution and its gate.
+_SCAN_COPIES = 2
 # Of a layer's weights.
 _TWO_MATRICES_SHARE = 2 / 3
 # Muon orthogonalises about this many weights at once, in several copies.
@@ -108,6 +110,7 @@ def _layer_activations(
     rotated = rotary * np.logical_not(rates.eager | rotates_in_place) + work.qk_norm
     attention = work.query_width + work.kv_width + work.value_width
     attention += rotated * (work.query_width + work.kv_width / 2)
+    attention += _SCAN_COPIES * work.recurrent_columns
     hidden, routed = layer_numbers(work, layout, share)
     # PyTorch weighs the experts' outputs by the router's scores, and so keeps those too.
     inner = split_tokens * attention + ffn_copies * hidden + (1 + rates.pytorch_kernels) * routed
@@ -119,7 +122,7 @@ def _layer_activations(
     scores = (1 - rates.flash_attention) * _SCORE_BYTES * split_tokens * work.heads * work.context
     made = without_scores + scores
 
-    alternate = work.query_width + work.kv_width / 2 + work.value_width
+    alternate = work.query_width + work.kv_width / 2 + work.value_width + work.recurrent_columns
     # The tokens that an all-to-all brought are kept, so as not to send them again.
     received = 2 * (layout.ep > 1) * routed
     by_operation = (

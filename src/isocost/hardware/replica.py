@@ -15,6 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from isocost.hardware.irregular import (
+    STATE_BYTES,
+    irregular_log_sd,
+    recurrent_columns,
+    routed_params,
+)
 from isocost.hardware.server import WIDE_BYTES, ServerArrays
 from isocost.hardware.step_time import ProcessGroup, other_nodes_reached
 from isocost.hardware.throughput import FACTORS, Constants
@@ -35,6 +41,8 @@ _WIDE_LOG_SD = 0.07
 
 # Numbers read and written by a layer's two fused norms and residuals, for each unit of width.
 _NORM_TRAFFIC = 8
+# A guess of the same for a recurrent layer, for each number that it projects.
+_SCAN_TRAFFIC = 6
 # Tensor cores multiply at least this many query heads by a cached head.
 _FEWEST_QUERY_ROWS = 16
 _PREFILL_CHUNK = 8192
@@ -77,7 +85,7 @@ class Performance(NamedTuple):
 
 def _cached_tokens(shapes: ShapeArrays, length: Numbers) -> Numbers:
     """Summed over the layers, for a request of that length. A window forgets older tokens."""
-    return shapes.layers * length - shapes.windowed_layers * np.maximum(length - shapes.window, 0)
+    return shapes.kv_cache_numbers(length) / shapes.kv_cache_width
 
 
 class Replica:
@@ -114,8 +122,8 @@ class Replica:
         """
         shapes, servers, rates, c = self._shapes, self._servers, self._rates, self._constants
         gpus, dp, narrow = self.gpus, self.splits.dp, servers.weight_bytes
-        one_expert = self._routed_layers * shapes.ffn_matrices * shapes.width * shapes.ffn
-        attention = shapes.layers * shapes.attention_weights
+        one_expert = (shapes.experts > 1) * routed_params(shapes) / shapes.experts
+        attention = shapes.attention_layers * shapes.attention_weights
         common = shapes.block_params - attention - shapes.experts * one_expert
         stays_wide = (narrow < 1) & (shapes.experts > 1)
         wide = stays_wide * attention + shapes.router_params
@@ -136,7 +144,8 @@ class Replica:
 
         self._dense_read = read * (dp * quantised + common)
         self._dense_read += byte * WIDE_BYTES * dp * (wide + shapes.head_weights)
-        self._dense_token = multiply * (quantised + common) + flop * wide / rates.head_flops
+        self._dense_token = multiply * (quantised + common + shapes.extra_matmul_weights)
+        self._dense_token += flop * wide / rates.head_flops
         self._dense_token *= dense_ramp
         self._head_token = flop * shapes.head_weights / rates.head_flops
         imbalance = 1 + c["imbalance"] * np.log2(np.minimum(self.splits.ep, 8))
@@ -146,7 +155,10 @@ class Replica:
         self._has_experts = bool(np.any(shapes.experts > 1))
 
     def _price_attention(self) -> None:
-        """Decode reads a request's whole cache at each step. Prefill pays for causal FLOPs."""
+        """Decode reads a request's whole cache at each step. Prefill pays for causal FLOPs.
+
+        Recurrent layers keep a state of fixed size, which each step reads and writes.
+        """
         shapes, servers, rates, c = self._shapes, self._servers, self._rates, self._constants
         prompt, output = self.requests.input_tokens, self.requests.output_tokens
         tp, latent = self.splits.tp, shapes.kv_rank > 0
@@ -155,8 +167,11 @@ class Replica:
         copies = tp / np.minimum(tp, kv_heads)
         token_bytes = servers.cache_bytes * shapes.kv_cache_width * copies
         reserved = np.where(servers.reserves_output | self.requests.static, 1, c["reserved_output"])
-        self.request_bytes = token_bytes * _cached_tokens(shapes, prompt + reserved * output)
-        self.finished_bytes = token_bytes * _cached_tokens(shapes, prompt + output)
+        state = STATE_BYTES * shapes.state_numbers
+        self.request_bytes = state + token_bytes * _cached_tokens(
+            shapes, prompt + reserved * output
+        )
+        self.finished_bytes = state + token_bytes * _cached_tokens(shapes, prompt + output)
 
         narrow = np.where(servers.cache_bytes < WIDE_BYTES, c["narrow_cache"], 1)
         read = token_bytes * c["cache_read"] * narrow / rates.memory_bytes_per_s
@@ -164,9 +179,9 @@ class Replica:
         per_head = np.where(latent, 2 * shapes.kv_rank + shapes.rope_dim, 2 * shapes.head_dim)
         multiply = 2 * rows * per_head * c["decode_attention"] / rates.attention_flops
         halfway = _cached_tokens(shapes, prompt + output / 2)
-        self._cache_token = (
-            halfway * soft_maximum(read, multiply) * self._factor("cache") / self.gpus
-        )
+        seconds = halfway * soft_maximum(read, multiply)
+        seconds += 2 * state * c["cache_read"] / rates.memory_bytes_per_s
+        self._cache_token = seconds * self._factor("cache") / self.gpus
 
         self._walk = 1e-9 * c["walk_ns"] * halfway * self._factor("cache")
 
@@ -176,7 +191,9 @@ class Replica:
         fresh = flops(prompt) - flops(prompt - self._fresh_tokens)
         fresh *= SERVING_FLOPS_PER_WEIGHT / TRAINING_FLOPS_PER_WEIGHT * c["prefill_attention"]
         self._prompt_attention = fresh * self._factor("cache") / (self.gpus * rates.attention_flops)
-        self._transfer = token_bytes * _cached_tokens(shapes, prompt) / rates.network_bytes_per_s
+        self._transfer = (
+            state + token_bytes * _cached_tokens(shapes, prompt)
+        ) / rates.network_bytes_per_s
 
     def _price_overheads(self) -> None:
         """Kernels' fixed costs, memory-bound work and the host."""
@@ -191,6 +208,7 @@ class Replica:
         self._prompt_host = 1e-6 * self._overhead * c["prompt_us"] * self.requests.input_tokens / dp
 
         numbers = shapes.ffn_matrices * shapes.summed_ffn(shapes.top_k) / self.gpus
+        numbers = numbers + _SCAN_TRAFFIC * recurrent_columns(shapes) / self.gpus
         numbers = numbers + _NORM_TRAFFIC * shapes.layers * shapes.width / dp
         routed = self._routed_layers * shapes.top_k * shapes.width / self.splits.ep
         traffic = WIDE_BYTES * c["activation_passes"] * numbers + c["routing_bytes"] * routed
@@ -343,8 +361,9 @@ def log_sd(
 ) -> Numbers:
     """sqrt(sᵀ Σ s + scatter²), for the sensitivities s to log factors whose covariance is Σ.
 
-    A replica wider than any that was measured adds a guessed spread.
+    A replica wider than any that was measured adds a guessed spread, and so do irregular layers.
     """
     doublings = np.log2(np.maximum(splits.tp * splits.dp / MEASURED_GPUS, 1))
     systematic = np.einsum("...i,...ij,...j->...", sensitivity, covariance, sensitivity)
-    return np.sqrt(np.abs(systematic) + scatter_variance(shapes) + (_WIDE_LOG_SD * doublings) ** 2)
+    unmeasured = np.hypot(_WIDE_LOG_SD * doublings, irregular_log_sd(shapes))
+    return np.sqrt(np.abs(systematic) + scatter_variance(shapes) + unmeasured**2)

@@ -137,7 +137,7 @@ def model_speeds(
         ranked = rank_layouts(shape, context, gpus, global_batch, setup, layout, top)
         row, of_row = _with_costs(name, shape, ranked, setup, price, traffic)
         rows.append(row)
-        warnings += of_row
+        warnings += [*shape.speed_warnings, *of_row]
     assumptions = [
         *(messages.speed_model_sizes(name, shape.describe()) for name, shape in models),
         messages.speed_step_size(rows[0].global_batch, context),

@@ -213,6 +213,7 @@ def serve_model(
     if not feasible.any():
         raise cannot_serve(shape, traffic, server, splits)
     warnings = [] if price else [messages.served_without_price(server.gpu.name)]
+    warnings += shape.speed_warnings
     if concurrency:
         room, _ = room_for_requests(replica, traffic, largest=np.inf)
         found = replica.performance(np.minimum(concurrency, room), concurrency)

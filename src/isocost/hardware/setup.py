@@ -203,7 +203,8 @@ class Setup:
         systematic = np.abs((sensitivity @ self._posterior[1] * sensitivity).sum(axis=1))
         scatter = self.profile.scatter if self.profile and self.is_calibrated else 1
         between_runs = scatter_variance(work, sensitivity, self.rates.constants)
-        return np.sqrt(systematic + scatter**2 * between_runs + self._beyond(work, layout) ** 2)
+        unmeasured = np.hypot(self._beyond(work, layout), work.irregular_log_sd)
+        return np.sqrt(systematic + scatter**2 * between_runs + unmeasured**2)
 
     def _beyond(self, work: Workload, layout: LayoutArrays) -> Numbers:
         """The standard deviation that a mixture adds where it is unlike any that was measured."""
@@ -273,9 +274,9 @@ def describe_software(runtime: Runtime, optimizer: str) -> Diagnostic:
 def usual_stack(shape: Shape, profile: ProfileSource | None) -> StackName | None:
     """For a mixture, that of the published ones, unless the profile timed some on its own.
 
-    None leaves it to the profile or the default.
+    Our own trainer has no recurrent layers either. None leaves it to the profile or the default.
     """
-    if shape.experts == 1:
+    if shape.experts == 1 and not shape.recurrent_layers:
         return None
     if profile is not None and (measured := load_profile(profile)).mixtures:
         has_one = all("stack" in it for it in measured.settings.values())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from isocost.hardware.irregular import SCAN_CHUNK
 from isocost.hardware.layout import (
     FULL,
     KEEP_ALL,
@@ -47,6 +48,8 @@ PARTS = (
 
 # The fewest numbers read and written, forward and backward, for each number that passes through.
 _NORM_TRAFFIC, _ROTARY_TRAFFIC, _UNGATED_TRAFFIC, _GATED_TRAFFIC = 10, 6, 5, 8
+# Guesses of the same, for a recurrent layer's inputs and outputs and for each chunk's state.
+_SCAN_TRAFFIC, _STATE_TRAFFIC = 20, 12
 _FUSED_KERNELS, _EAGER_KERNELS = 20, 80
 _ELEMENTWISE_FORWARD_SHARE = 0.38
 # Fused attention recomputes its scores, so its backward pass is 2.5 times its forward.
@@ -173,6 +176,16 @@ def _attention(
     return Passes(forward, np.where(rates.flash_attention, fused, unfused))
 
 
+def _scan_seconds(
+    work: Workload, layout: LayoutArrays, rates: EffectiveThroughput, share: Placement
+) -> Numbers:
+    """A recurrent layer's convolution, gates and chunked scan, taken to be bound by memory."""
+    numbers = (
+        _SCAN_TRAFFIC * work.recurrent_columns + _STATE_TRAFFIC * work.state_numbers / SCAN_CHUNK
+    )
+    return share.tokens / layout.tp * numbers * rates.number_bytes / rates.activation_bytes_per_s
+
+
 def _routed_layers(work: Workload) -> Numbers:
     """The share of the layers that have a router."""
     return (work.experts > 1) * work.routed_share
@@ -219,6 +232,11 @@ def _layer_seconds(
     """One layer, forward and backward, by kind of work."""
     matmuls = _matmuls(work, layout, rates, share)
     attention = _attention(work, layout, rates, share)
+    if np.any(work.state_numbers):
+        scan = _scan_seconds(work, layout, rates, share)
+        attention = Passes(
+            attention.forward + _ATTENTION_FORWARD_SHARE * scan, attention.both + scan
+        )
     elementwise = _elementwise(work, layout, rates, share)
     constants = rates.constants
     # PyTorch selects by operation, keeping every other matmul. Megatron selects attention, or
