@@ -1,16 +1,14 @@
-"""Fit a ladder, plan a run with ten times the compute of its largest, train it, and compare.
+"""The example ladder, a plan for ten times its largest run, and that plan's exported run.
 
-python benchmarks/study_closed_loop.py NEW_FOLDER [--seed N] [--defaults]
+Each seed has its own sweep, ladder, law, plan and final run.
 
-The ladder is the example's. With --defaults it is larger, and leaves the lengths, batches,
-warm-ups and tuning size to the study.
+python benchmarks/study_closed_loop.py FOLDER [--seeds 1 2 3]
 """
 
 import argparse
-import time
 from pathlib import Path
 
-from study_variants import default_ladder, example_with, plan_beyond, run_variant, with_check
+from study_variants import example_with, plan_beyond, run_variant, train_plan
 
 from isocost.estimate import Estimate
 from isocost.units import SECONDS_PER_HOUR
@@ -19,7 +17,7 @@ from isocost.units import SECONDS_PER_HOUR
 def verdict(name: str, forecast: Estimate, measured: float) -> str:
     inside = (forecast.low or 0) <= measured <= (forecast.high or 0)
     return (
-        f"{name}: planned {forecast}, measured {measured:.4g}, "
+        f"  {name}: planned {forecast}, measured {measured:.4g}, "
         f"miss {forecast.value / measured - 1:+.1%}, {'inside' if inside else 'outside'}"
     )
 
@@ -27,24 +25,19 @@ def verdict(name: str, forecast: Estimate, measured: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--defaults", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     asked = parser.parse_args()
-    settings = (default_ladder if asked.defaults else example_with)(seed=asked.seed)
-
-    for call in ("first", "second"):
-        started = time.perf_counter()
-        ladder = run_variant(asked.folder, settings)
-        print(f"{call} call: {len(ladder.runs)} runs, {time.perf_counter() - started:.1f} s")
-    plan = plan_beyond(asked.folder, ladder, settings)
-    print(plan.summary().headline, flush=True)
-
-    checked = run_variant(asked.folder, with_check(settings, plan))
-    (check,) = checked.checks
-    seconds = (checked.spent_gpu_hours - ladder.spent_gpu_hours) * SECONDS_PER_HOUR
-    print(verdict("loss", plan.loss, check.loss))
-    print(verdict("seconds, start-up included", plan.hours.scaled(SECONDS_PER_HOUR), seconds))
-    print(*checked.warnings, sep="\n")
+    for seed in asked.seeds:
+        folder = asked.folder / f"seed{seed}"
+        ladder = run_variant(folder, example_with(seed=seed))
+        plan = plan_beyond(folder, ladder)
+        print(f"seed {seed}: lr {ladder.rates[0].rate}. {plan.summary().headline}", flush=True)
+        run = train_plan(plan, seed)
+        assert plan.loss is not None and run.final_loss is not None
+        print(verdict("loss", plan.loss, run.final_loss))
+        print(
+            verdict("seconds", plan.hours.scaled(SECONDS_PER_HOUR), run.seconds.total), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import numpy as np
 import pandas as pd
 from study_variants import example_with, run_variant
 
+from isocost.config.run_config import merged
+
 SIZE, TOKENS, SEEDS = "64x4", 3_000_000, 3
 SHORTER = [750_000, 1_000_000, 1_500_000, 2_000_000]
 SWEEP = {"rates": [2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2, 8e-2], "tokens": "750k", "extensions": 0}
@@ -36,8 +38,8 @@ def train(folder: Path, name: str) -> tuple[pd.DataFrame, float]:
     settings = example_with(
         ladder={"sizes": [SIZE], "tokens": lengths, "seeds": SEEDS},
         sweep=SWEEP | {"size": SIZE},
-        schedule={"warmup_steps": 29},  # The baseline's 2%.
-        **RECIPES[name],
+        schedule={"warmup_steps": 29, "cooldown": 0.2},  # The baseline warms up for 2%.
+        **merged({"batch": {"sequences": 32}}, RECIPES[name]),
     )
     (tuned,) = run_variant(folder / name, settings).rates
     runs, speeds = (pd.read_csv(folder / name / f"{it}.csv") for it in ("runs", "speeds"))

@@ -1,6 +1,5 @@
-"""Shared by the study benchmarks: the example ladder, with changes."""
+"""Shared by the study benchmarks: the example ladder, with changes, and the run planned from it."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,11 @@ import tomli_w
 
 import isocost
 from isocost.config.run_config import merged
+from isocost.config.run_file import read_run_file
 from isocost.files import read_settings
-from isocost.studies.design import USUAL_TOKENS_PER_PARAM, usual_sequences
+from isocost.planning.result import PricedPlan
 from isocost.studies.result import StudyResult
+from isocost.training.run_folder import TrainedRun
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ladder.toml"
 REACH = 10
@@ -28,41 +29,25 @@ def example_with(**changes: Any) -> dict[str, Any]:
     return merged(read_settings(EXAMPLE), changes)
 
 
-def default_ladder(**changes: Any) -> dict[str, Any]:
-    """Larger than the example, with its lengths, batches, warm-ups and tuning size left open."""
-    settings = example_with()
-    del settings["batch"], settings["schedule"], settings["sweep"]["size"]
-    settings["ladder"] = {"sizes": ["32x1", "32x2", "48x2", "48x3", "64x3"]}
-    return merged(settings, changes)
-
-
-def plan_beyond(folder: Path, ladder: StudyResult, settings: dict[str, Any]) -> Any:
-    """The plan for REACH times the compute of the ladder's largest run, on the same machine."""
+def plan_beyond(folder: Path, ladder: StudyResult, **options: Any) -> PricedPlan:
+    """The plan for REACH times the compute of the ladder's largest run, exported beside it."""
     assert ladder.fit is not None
-    plan = partial(
-        isocost.plan,
-        folder / "runs.csv",
-        flops=REACH * ladder.fit.law.fitted_range.flops[1],
-        gpu=ladder.gpu,
+    return isocost.plan(
+        folder,
+        flops=None if "tokens" in options else REACH * ladder.fit.law.fitted_range.flops[1],
         profile=folder / "profile.json",
         price=ladder.price or 1,
         gpus=1,
-        # The study times one undisturbed run of our own trainer.
-        stack="isocost",
-        goodput=1,
-        head_dim=settings["shape"]["head_dim"],
-        qk_norm=True,
+        export=folder.with_name(f"{folder.name}-plan"),
+        **options,
     )
-    # A check run has the ladder's attention, which is not grouped, so that model is planned.
-    batch = settings["batch"]["sequences"] if "batch" in settings else None
-    proposed = plan(global_batch=batch).shape
-    plan = partial(plan, model=f"{proposed.name}x{proposed.ffn}")
-    if batch is None:
-        shape, context = plan().shape, settings["data"]["context"]
-        batch = usual_sequences(shape, USUAL_TOKENS_PER_PARAM * shape.total_params, context)
-    return plan(global_batch=batch)
 
 
-def with_check(settings: dict[str, Any], plan: Any) -> dict[str, Any]:
-    check = {"size": f"{plan.shape.name}x{plan.shape.ffn}", "tokens": round(plan.tokens)}
-    return merged(settings, {"ladder": {"checks": [check]}})
+def train_plan(plan: PricedPlan, seed: int = 1) -> TrainedRun:
+    """From the exported run file. A run that has ended is not trained again."""
+    assert plan.exported is not None
+    file = plan.exported.files["isocost train"]
+    config = read_run_file(file).changed(seed=seed)
+    run = isocost.train(config, out=file.with_name(f"{plan.shape.name}-{config.steps}"))
+    assert run is not None
+    return run

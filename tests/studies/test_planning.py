@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import isocost
+from isocost.shapes.shape import make_shape
 from isocost.studies.tasks import claimed
 
 GPU = {"machine": {"gpu": "h100"}}
@@ -48,10 +49,38 @@ def test_a_dry_run_needs_no_pytorch_and_writes_nothing(examples, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_the_default_ladder_spends_under_half_of_separate_cosine_runs(dry):
-    ladder = '[ladder]\nsizes = ["256x4", "384x6", "512x8", "768x12"]\n'
+@pytest.mark.parametrize(("version", "share"), [(1, 0.5), (2, 0.6)])
+def test_the_default_ladder_spends_far_less_than_separate_cosine_runs(dry, version, share):
+    ladder = (
+        f'format_version = {version}\n[ladder]\nsizes = ["256x4", "384x6", "512x8", "768x12"]\n'
+    )
     separate = ladder + '[schedule]\nkind = "cosine"\n[sweep]\neach_size = true'
-    assert dry(ladder, gpu="h100").remaining.flops < 0.5 * dry(separate, gpu="h100").remaining.flops
+    assert (
+        dry(ladder, gpu="h100").remaining.flops < share * dry(separate, gpu="h100").remaining.flops
+    )
+
+
+def test_a_ladder_keeps_the_cooldown_of_the_version_that_it_started_at(dry, tmp_path):
+    text = '[ladder]\nsizes = "32x1"\ntokens = [204800, 409600]\n[optimizer]\nlr = 0.01\n'
+
+    def shared_share(text, **options):
+        short, long = dry(text, **options).runs
+        return (long.tokens - long.own_tokens) / short.tokens
+
+    with claimed(tmp_path / "old", 1), claimed(tmp_path / "new", 2):
+        pass
+    assert shared_share(text) == shared_share(text, out=tmp_path / "new") == 0.5
+    assert shared_share(text, out=tmp_path / "old") == 0.8
+    assert shared_share(f"format_version = 1\n{text}") == 0.8
+    assert shared_share(f"{text}[schedule]\ncooldown = 0.1", out=tmp_path / "old") == 0.9
+
+
+def test_a_check_can_have_grouped_attention(dry):
+    text = '[ladder]\nsizes = "32x1"\nchecks = [{ size = "256x2", tokens = "1M", kv_heads = 1 }]'
+    assert (
+        dry(text).runs[-1].params
+        == make_shape(256, 2, kv_heads=1, vocab=256, qk_norm=True).total_params
+    )
 
 
 def test_isoflop_runs_spend_their_budgets(dry):
@@ -99,7 +128,7 @@ def test_a_model_too_large_for_one_gpu_gets_more(dry):
     [
         '[Ladder]\nSizes = "32x1, 64x2"\nTokens-Per-Param = "10, 20"',
         '\ufeff[ladder]\r\nsizes = ["32 X 1", "64×2", "64x2"]\r\ntokens_per_param = [20.0, "10"]',
-        'format_version = 1\nladder.sizes = "32x1,64x2"\nladder."tokens per param" = "10; 20"',
+        'format_version = 2\nladder.sizes = "32x1,64x2"\nladder."tokens per param" = "10; 20"',
     ],
 )
 def test_ordinary_typing_gives_the_same_runs(dry, typed):
@@ -111,7 +140,7 @@ def test_ordinary_typing_gives_the_same_runs(dry, typed):
     ("text", "phrase"),
     [
         ("", "one [ladder] table or one [comparison]"),
-        ("format_version = 2", "Upgrade isocost"),
+        ("format_version = 3", "Upgrade isocost"),
         ('[lader]\nsizes = "32x1"', "Did you mean ladder?"),
         ('[ladder]\nsize = "32x1"', "Did you mean sizes?"),
         ("[ladder]\nsizes = 32x1", "straight quotes"),
@@ -149,7 +178,7 @@ def test_a_launch_needs_a_folder_of_its_own(cli, study_file, tmp_path):
     file = study_file(ladder={"sizes": "16x1"})
     assert cli("study", file).refused("--out")
     assert cli("study", file, "--out", tmp_path).refused("holds other files")
-    with claimed(tmp_path / "out"):
+    with claimed(tmp_path / "out", 2):
         assert cli("study", file, "--out", tmp_path / "out").refused("Another launch")
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import isocost
+from isocost.config.run_file import read_run_file
 from isocost.messages import studies as messages
 from isocost.runs.journal import read_journal
 from isocost.studies.launch import scheduler
@@ -67,10 +68,21 @@ def test_a_check_is_forecast_and_not_fitted(ladder):
     assert "64x1" not in set(pd.read_csv(out / "runs.csv")["shape"])
 
 
+def test_a_plan_from_the_folder_exports_the_run_that_the_study_would_make(ladder, tmp_path):
+    out = ladder[2]
+    isocost.plan(
+        out, model="64x1", tokens=20480, gpu="cpu", price=1, precision="fp32", export=tmp_path
+    )
+    (check,) = out.glob("runs/64x1-*/*/recipe.toml")
+    planned, made = (read_run_file(it) for it in (tmp_path / "run.toml", check))
+    assert planned.learning_settings() == made.learning_settings()
+    assert planned.data.corpus == made.data.corpus
+
+
 def test_a_branch_trains_only_what_it_does_not_share_and_equals_a_whole_run(ladder, tmp_path):
     result, _, out = ladder
     run = next(run for run in result.runs if run.name == "32x1-16.4k")
-    assert run.own_tokens == 16384 - 51 * 128
+    assert run.own_tokens == 16384 - 32 * 128
     config = next(out.glob("runs/32x1-*/16.4k-*/recipe.toml"))
     assert isocost.train(config, out=tmp_path).final_loss == pytest.approx(run.loss, rel=1e-4)
 
@@ -88,7 +100,7 @@ def test_an_extension_trains_only_what_is_new(copied, study_file, tmp_path):
     result = isocost.study(study_file(ladder=LADDER | {"more": "next.csv"}), out=copied)
     (task,) = earlier_jobs(copied)[-1].spec.tasks
     assert task.name == "32x1-32.8k"
-    assert task.outcome(copied).own_tokens == 32768 - 102 * 128
+    assert task.outcome(copied).own_tokens == 32768 - 64 * 128
     assert result.fit.runs_used == 10
 
 
@@ -164,7 +176,7 @@ def test_a_run_on_two_processes_goes_through_torchrun(study_file, tmp_path):
     result = isocost.study(file, out=tmp_path / "out")
     assert result.status == "finished"
     journal = read_journal(next((tmp_path / "out").glob("runs/*/8.19k-*")))
-    assert (journal.header.details["devices"], journal.header.details["first_step"]) == (2, 26)
+    assert (journal.header.details["devices"], journal.header.details["first_step"]) == (2, 16)
 
 
 def test_a_study_of_which_nothing_finishes_is_an_error(study_file, tmp_path, cli):

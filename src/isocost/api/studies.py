@@ -70,6 +70,14 @@ def study(
 ) -> StudyResult:
     """Train a ladder or a shape comparison, or go on with one, and fit what it measured.
 
+    Paths in the file start from its folder. A run that diverges is stopped, and marked in the
+    tables. Adding sizes or lengths later keeps the tuned learning rate and every finished run.
+
+    A job stops to save 60 s before its share of the budget ends, or 90 s on Slurm. The cost leaves
+    out idle GPUs, queues, and all but 10 s of each start on Slurm. A Slurm job asks for 12 GB of
+    host memory a GPU and room to write a checkpoint, unless `sbatch` sets `mem`, `mem-per-cpu` or
+    `mem-per-gpu`; use `mem = 0` where Slurm does not track memory.
+
     Args:
         file: The study's TOML file.
         out: Its folder, for the runs, tables, law, profile and report.
@@ -80,17 +88,18 @@ def study(
     from isocost.studies.run import price_study, run_study, with_checks_and_files
     from isocost.studies.study_file import read_study
     from isocost.studies.tables import REPORT
-    from isocost.studies.tasks import claimed
+    from isocost.studies.tasks import claimed, started_at_version
 
-    plan = read_study(file, dry_run=dry_run, **options)
+    folder = None if out is None else Path(out).expanduser()
+    started = started_at_version(folder) if folder else None
+    plan = read_study(file, dry_run=dry_run, started_at_version=started, **options)
     machine = make_machine(plan, dry_run=dry_run)
     if dry_run:
-        return price_study(plan, machine, None if out is None else Path(out).expanduser())
-    if out is None:
+        return price_study(plan, machine, folder)
+    if folder is None:
         raise messages.study_needs_folder()
     require_extra("torch", extra="train", purpose="Training a study")
-    folder = Path(out).expanduser()
-    with claimed(folder):
+    with claimed(folder, plan.version):
         result, task_list, tables = run_study(plan, machine, folder)
         result = _findings(result, plan, folder, tables)
         result = with_checks_and_files(result, task_list.tasks, machine, folder, tables)
@@ -112,6 +121,11 @@ def next_runs(
     **options: Unpack[ReadOptions],
 ) -> NextRuns:
     """Choose the further runs that would most narrow the final plan, for their cost.
+
+    The candidates lie within four times of the best size and below 30% of the final compute, and
+    cost 6ND at 40% of the GPU's peak. They are picked greedily, by the variance that each would
+    remove over its cost. The narrowed ranges are expectations, so a refit differs. In a study, a
+    size within 10% of one in the ladder goes on from its trunk; give each round its own table.
 
     Args:
         runs: Tables or logs of the runs so far, from any trainer.

@@ -1,6 +1,6 @@
 """Refusals of quantities that users type, and of files that they read and write."""
 
-from isocost.messages import input_error
+from isocost.messages import input_error, option
 from isocost.units import format_count
 
 _SYNTAX_RULES = {
@@ -156,3 +156,8 @@ def unknown_format_version(path: str, found: object, version: int) -> str:
         f"{path} has format version {found}, and this isocost reads version {version}. Upgrade "
         "isocost."
     )
+
+
+@input_error
+def folder_holds_other_files(folder: str) -> str:
+    return f"{folder} holds other files. Name a new folder with {option('out')}."

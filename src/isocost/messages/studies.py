@@ -200,11 +200,6 @@ def study_needs_folder() -> str:
 
 
 @input_error
-def study_folder_holds_other_files(folder: str) -> str:
-    return f"{folder} holds other files. Name a new folder with {option('out')}."
-
-
-@input_error
 def study_already_running(folder: str) -> str:
     return f"Another launch is running the study in {folder}. Wait for it, or stop it."
 

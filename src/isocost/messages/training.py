@@ -342,11 +342,6 @@ def run_folder_holds_another_run(folder: str, differences: Sequence[Difference])
 
 
 @input_error
-def run_folder_holds_other_files(folder: str) -> str:
-    return f"{folder} holds other files. Name a new folder with {option('out')}."
-
-
-@input_error
 def run_folder_locked(folder: str) -> str:
     return (
         f"Another process is training in {folder}. Wait for it, or stop it. If these processes "

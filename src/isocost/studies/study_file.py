@@ -31,7 +31,9 @@ from isocost.training.corpus import Corpus, open_corpus
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_LADDER_COOLDOWNS = {1: 0.2, 2: 0.5}
+"""The default, by version. A fifth ended over 1% behind both a half and a cosine."""
 
 _CONFIG_KEYS = {*TOP_LEVEL_KEYS, "preset"} - {"name", "shape_name"}
 _SIZED_BY_THE_STUDY = {"width", "layers", "ffn"}
@@ -249,6 +251,8 @@ class Study:
     """None where the file fixes the learning rate."""
     corpus: Corpus | None
     """None in a dry run away from the data."""
+    version: int
+    """The format version whose defaults it takes."""
 
     @property
     def corpus_id(self) -> str:
@@ -323,15 +327,33 @@ def _corpus(name: str, *, required: bool) -> Corpus | None:
         return None
 
 
-def read_study(path: FilePath, *, dry_run: bool, **options: Unpack[StudyOptions]) -> Study:
+def _with_cooldown(own: dict[str, Any], version: int) -> dict[str, Any]:
+    """A cosine has none, and its runs' fingerprints stay the same in every version."""
+    schedule = merged(PRESETS.get(str(own.get("preset")), {}), own).get("schedule", {})
+    if not isinstance(schedule, Mapping) or schedule.get("kind") == "cosine":
+        return own
+    return merged({"schedule": {"cooldown": _LADDER_COOLDOWNS[version]}}, own)
+
+
+def read_study(
+    path: FilePath,
+    *,
+    dry_run: bool,
+    started_at_version: int | None = None,
+    **options: Unpack[StudyOptions],
+) -> Study:
+    """A study that has started keeps the defaults of that version, so that it repeats no run."""
     tables, file = normalised_keys(read_settings(path)), Path(path).expanduser()
-    if (version := tables.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = tables.pop("format_version", FORMAT_VERSION)
+    if version not in range(1, FORMAT_VERSION + 1):
         raise messages.study_file_version(str(path), version, FORMAT_VERSION)
+    version = started_at_version or int(version)
     known = [*StudySettings.model_fields, *sorted(_CONFIG_KEYS)]
     if unknown := tables.keys() - set(known):
         raise unknown_name(f"setting in {path}:", min(unknown), known)
     settings = validate(StudySettings, {k: tables[k] for k in tables.keys() - _CONFIG_KEYS}, path)
     own = _config_tables(tables, file)
+    own = _with_cooldown(own, version) if settings.ladder else own
     stand_in = merged(own, _STAND_IN) | {"tokens": own.get("tokens", _STAND_IN["tokens"])}
     defaults = make_run_config(stand_in, path)
     shared = merged(PRESETS.get(own.pop("preset", ""), _WITH_NO_PRESET), own)
@@ -350,4 +372,5 @@ def read_study(path: FilePath, *, dry_run: bool, **options: Unpack[StudyOptions]
         defaults=defaults,
         sweep=settings.sweep or (None if fixes_lr else LrSweep()),
         corpus=corpus,
+        version=version,
     )

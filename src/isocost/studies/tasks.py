@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +16,7 @@ from isocost.config.run_file import make_run_config, run_file_tables
 from isocost.files import read_stored, stored_text, write_atomically
 from isocost.laws.rates.sweeps import Edge
 from isocost.messages import studies as messages
+from isocost.messages.files import folder_holds_other_files
 from isocost.results import to_json
 from isocost.studies.study_file import Cell
 from isocost.training.run_folder import RunFolder, TrainedRun
@@ -132,14 +133,20 @@ class StudyState:
     tuned_on: Cell | None = None
     rates: dict[str, TunedLr] = field(default_factory=dict)
     """By the sweep's config and grid."""
+    file_version: int = 1
+    """The format version of study files whose defaults the runs have."""
 
 
 def read_state(folder: Path) -> StudyState:
     if (folder / _STATE).exists():
         return read_stored(folder / _STATE, _KIND, _VERSION, StudyState)
     if folder.is_file() or any(folder.glob("[!.]*")):
-        raise messages.study_folder_holds_other_files(str(folder))
+        raise folder_holds_other_files(str(folder))
     return StudyState()
+
+
+def started_at_version(folder: Path) -> int | None:
+    return read_state(folder).file_version if (folder / _STATE).exists() else None
 
 
 def store_state(folder: Path, state: StudyState) -> None:
@@ -158,7 +165,7 @@ def write_if_changed(file: Path, text: str) -> bool:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, file_version: int) -> Iterator[None]:
     """Lock a folder that is new or a study's against other launches."""
     read_state(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -167,5 +174,5 @@ def claimed(folder: Path) -> Iterator[None]:
     except Timeout:
         raise messages.study_already_running(str(folder)) from None
     with lock:
-        store_state(folder, read_state(folder))
+        store_state(folder, replace(read_state(folder), file_version=file_version))
         yield

@@ -19,6 +19,7 @@ from isocost.config.run_file import run_file_text
 from isocost.errors import Diagnostic, InputError
 from isocost.files import read_stored, stored_text, write_atomically
 from isocost.messages import training as messages
+from isocost.messages.files import folder_holds_other_files
 from isocost.results import Result, to_json
 from isocost.runs.journal import JOURNAL_NAME, read_journal
 
@@ -215,11 +216,11 @@ class RunFolder:
         if (self.path / _RUN).exists():
             stored = self._stored_identity()
             if stored.fingerprint != identity.fingerprint:
-                raise messages.run_folder_holds_another_run(
+                raise folder_holds_another_run(
                     str(self.path), _differences(stored, identity)
                 )
         elif self.path.is_file() or any(self.path.glob("[!.]*")):
-            raise messages.run_folder_holds_other_files(str(self.path))
+            raise folder_holds_other_files(str(self.path))
 
     @contextmanager
     def claimed(self, config: RunConfig, corpus_id: str) -> Iterator[None]:
