@@ -180,8 +180,8 @@ def test_a_run_on_two_processes_goes_through_torchrun(study_file, tmp_path):
 
 
 def test_a_study_of_which_nothing_finishes_is_an_error(study_file, tmp_path, cli):
-    file = study_file(ladder={"sizes": "16x1", "tokens": 4096}, shape={"experts": 4})
-    assert cli("study", file, "--out", tmp_path / "out").refused("No run finished", "experts")
+    file = study_file(ladder={"sizes": "16x1", "tokens": 4096}, shape={"qkv_bias": True})
+    assert cli("study", file, "--out", tmp_path / "out").refused("No run finished", "qkv_bias")
 
 
 def test_a_worker_words_its_error_for_the_terminal(ladder, tmp_path, monkeypatch):
