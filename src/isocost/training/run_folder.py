@@ -216,7 +216,7 @@ class RunFolder:
         if (self.path / _RUN).exists():
             stored = self._stored_identity()
             if stored.fingerprint != identity.fingerprint:
-                raise folder_holds_another_run(
+                raise messages.run_folder_holds_another_run(
                     str(self.path), _differences(stored, identity)
                 )
         elif self.path.is_file() or any(self.path.glob("[!.]*")):
