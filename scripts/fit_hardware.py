@@ -22,15 +22,11 @@ from scipy.optimize import least_squares
 
 from isocost.hardware import throughput
 from isocost.hardware.calibration import Measurements, gather_measurements
+from isocost.hardware.kernels import matmul_seconds, misalignment
 from isocost.hardware.profile import scatter_variance, sensitivities
 from isocost.hardware.setup import make_setup
 from isocost.hardware.speed_table import SpeedTable, read_speeds
-from isocost.hardware.step_time import (
-    all_reduce_seconds,
-    matmul_seconds,
-    misalignment,
-    tokens_per_second,
-)
+from isocost.hardware.step_time import all_reduce_seconds, tokens_per_second
 from isocost.hardware.throughput import (
     FACTORS,
     FITTED_FILE,

@@ -12,6 +12,7 @@ from isocost.hardware.layout import LAYOUT_FIELDS, busiest_load, make_workload
 from isocost.hardware.prediction import predict_speed
 from isocost.hardware.search import fastest_layouts
 from isocost.hardware.setup import make_setup
+from isocost.hardware.speed_table import read_speeds
 from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.shape import make_shape
 
@@ -163,3 +164,10 @@ def test_the_search_promises_little_more_than_tuned_runs_measured(data):
     assert promised.median() == pytest.approx(1, abs=0.05)
     assert promised.max() < 1.35
     assert all(it.layout.ep > 1 for it in rows)
+
+
+def test_a_table_row_holds_dense_layers_and_latent_attention():
+    latent = {"kv_rank": 512, "rope_dim": 32, "latent_value_dim": 128, "kv_heads": 32}
+    sizes = latent | {"dense_layers": 3, "dense_ffn": 8192, "shared_ffn": 768}
+    (row,) = read_speeds(row_of(**sizes)).rows
+    assert row.shape == replace(QWEN_30B, **sizes)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from isocost.config.run_config import Parallelism
+from isocost.hardware.kernels import matmul_seconds
 from isocost.hardware.layout import make_workload, stack_layouts
 from isocost.hardware.memory import memory_bytes
 from isocost.hardware.setup import make_setup
-from isocost.hardware.step_time import matmul_seconds, step_seconds
+from isocost.hardware.step_time import step_seconds
 from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.shape import make_shape
 

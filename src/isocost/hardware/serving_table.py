@@ -1,7 +1,7 @@
 """Serving tables: a row for each replica and load. They are predicted, or calibrated on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,13 @@ from isocost.hardware.server import (
     stack_servers,
 )
 from isocost.hardware.serving import check_cached_share, stated_splits
-from isocost.hardware.speed_table import in_row
+from isocost.hardware.speed_table import MODEL_COLUMNS, in_row, table_shape
 from isocost.hardware.throughput import FACTORS, Constants, fitted
 from isocost.messages import serving as messages
 from isocost.messages import unknown_name
-from isocost.runs.columns import SHAPE_COLUMNS, is_known, key
+from isocost.runs.columns import is_known, key
 from isocost.runs.formats import open_table
 from isocost.runs.options import TableSource
-from isocost.runs.run_table import row_shape
 from isocost.runs.tables import Column, read_table
 from isocost.shapes.arrays import FloatArray, ShapeArrays, stack_shapes
 from isocost.shapes.models import typed_shape
@@ -41,10 +40,6 @@ from isocost.shapes.shape import Shape
 
 THROUGHPUT = "output_tokens_per_s"
 LOADS = ("closed-loop", "offline", "static-batch")
-_SIZES = (
-    *("shared_ffn", "dense_layers", "dense_ffn", "window", "windowed_layers"),
-    *("kv_rank", "q_rank", "rope_dim", "latent_value_dim"),
-)
 _SETTINGS = ("engine", "precision", "kv_precision", "year")
 _REPLICA = {"gpus", "tensor_parallel", "attention_dp"}
 _MEASURED = Column(THROUGHPUT, aliases=("output_throughput", "output_tok_s"))
@@ -53,8 +48,7 @@ _COLUMNS = (
     _MEASURED,
     Column("name", "text", ("run", "label")),
     Column("shape", "text", ("model", "model_id")),
-    *SHAPE_COLUMNS,
-    *(Column(name, "count") for name in _SIZES if name not in [it.name for it in SHAPE_COLUMNS]),
+    *MODEL_COLUMNS,
     Column("gpu", "text", ("gpu_type", "gpu_name", "device", "accelerator")),
     Column("gpus", "count", ("num_gpus", "n_gpus", "gpu_count")),
     Column("tensor_parallel", "count", ("tp", "tensor_parallel_size")),
@@ -118,12 +112,7 @@ def holds_serving_rows(source: TableSource) -> bool:
 
 
 def _shape(cells: Mapping[str, Any], model: Shape | None) -> Shape:
-    if shape := row_shape(cells):
-        sizes = {name: cells[name] for name in _SIZES if name in cells}
-        if sizes.get("window"):
-            sizes.setdefault("windowed_layers", shape.layers)
-        return replace(shape, **sizes)
-    if shape := typed_shape(cells.get("shape", ""), {}) or model:
+    if shape := table_shape(cells) or typed_shape(cells.get("shape", ""), {}) or model:
         return shape
     raise messages.serving_row_needs("model")
 

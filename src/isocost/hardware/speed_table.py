@@ -31,7 +31,13 @@ from isocost.hardware.setup import SettingOptions, Setup, SetupOptions, make_set
 from isocost.hardware.step_time import tokens_per_second
 from isocost.messages import hardware as messages
 from isocost.messages import unknown_name
-from isocost.runs.columns import SHAPE_COLUMNS, chosen_match, parse_assignments, words
+from isocost.runs.columns import (
+    EXPERT_COLUMNS,
+    SHAPE_COLUMNS,
+    chosen_match,
+    parse_assignments,
+    words,
+)
 from isocost.runs.options import TableSource
 from isocost.runs.run_table import row_shape
 from isocost.runs.tables import Column, read_table
@@ -48,13 +54,11 @@ _FLAGS = (
     "master_weights",
     "balanced_routing",
 )
-_FEATURE_COLUMNS = (
-    Column("qk_norm", "flag"),
-    Column("experts", "count", ("num_experts",)),
-    Column("top_k", "count"),
-    Column("shared_ffn", "count"),
+_RARE_SIZES = (
+    *("dense_ffn", "window", "windowed_layers"),
+    *("kv_rank", "q_rank", "rope_dim", "latent_value_dim"),
 )
-_SHAPE_COLUMNS = (*SHAPE_COLUMNS, *_FEATURE_COLUMNS)
+MODEL_COLUMNS = (*SHAPE_COLUMNS, *EXPERT_COLUMNS, *(Column(it, "count") for it in _RARE_SIZES))
 _TOTAL, _PER_GPU = "tokens_per_s", "tokens_per_s_per_gpu"
 _DEVICE_WORDS = ("gpu", "device", "gcd", "chip", "rank", "accelerator")
 _PREFIX = "((throughput|speed|train|training|perf|performance|avg|average|mean|median)_)*"
@@ -72,7 +76,7 @@ _COLUMNS = (
     Column("gpu", "text", ("gpu_type", "gpu_name", "device", "accelerator")),
     Column("gpus", "count", ("num_gpus", "n_gpus", "gpu_count", "world_size")),
     Column("internode_gbps_per_node"),
-    *_SHAPE_COLUMNS,
+    *MODEL_COLUMNS,
     Column("context", "count", ("seq_len", "seq_length", "sequence_length", "context_length")),
     Column("global_batch", "count", ("global_batch_size", "gbs")),
     Column("micro_batch", "count", ("micro_batch_size", "mbs")),
@@ -144,6 +148,16 @@ def _whole_job_speed(cells: dict[str, Any]) -> float | None:
     return total or summed
 
 
+def table_shape(cells: Mapping[str, Any]) -> Shape | None:
+    """The model of a row with `MODEL_COLUMNS`. A window is in every layer unless it says so."""
+    if not (shape := row_shape(cells)):
+        return None
+    sizes = {name: cells[name] for name in _RARE_SIZES if name in cells}
+    if sizes.get("window"):
+        sizes.setdefault("windowed_layers", shape.layers)
+    return replace(shape, **sizes)
+
+
 def _speed_row(cells: dict[str, Any]) -> SpeedRow:
     for name in ("gpus", "context", "global_batch", _TOTAL, _PER_GPU):
         if cells.get(name, 1) <= 0:
@@ -151,13 +165,11 @@ def _speed_row(cells: dict[str, Any]) -> SpeedRow:
     layout = {name: cells[name] for name in LAYOUT_FIELDS if name in cells}
     for name in layout.keys() & CHOICES:
         layout[name] = standard_spelling(name, layout[name])
-    shape = row_shape(cells)
-    features = {each.name: cells[each.name] for each in _FEATURE_COLUMNS if each.name in cells}
     return SpeedRow(
         row=cells["row"],
         name=cells.get("name", cells.get("shape")),
         shape_name=cells.get("shape", cells.get("name")),
-        shape=shape and replace(shape, **features),
+        shape=table_shape(cells),
         gpu=cells.get("gpu"),
         gpus=cells.get("gpus"),
         context=cells.get("context"),
@@ -210,16 +222,18 @@ def speed_row(
 ) -> dict[str, Any]:
     """The cells of one measurement of a resolved config, as `read_speeds` reads them back."""
     software = dict(pick(SettingOptions, vars(config.runtime)))
-    # A study joins its timings under one header, so the columns stay those of format 1.
     if software["attention_kernel"] == "usual":
         del software["attention_kernel"]
+    rare = {name: getattr(config.shape, name) for name in ("dense_layers", *_RARE_SIZES)}
     return {
         "shape": config.shape_label,
         "gpu": gpu_name,
         "gpus": config.parallelism.gpus,
         "tokens_per_s": tokens_per_s,
         "peak_memory_gb": peak_memory_gb,
-        **{column.name: getattr(config.shape, column.name) for column in _SHAPE_COLUMNS},
+        **{column.name: getattr(config.shape, column.name) for column in SHAPE_COLUMNS},
+        "shared_ffn": config.shape.shared_ffn,
+        **{name: size for name, size in rare.items() if size},
         "context": config.phase.context,
         "global_batch": config.phase.global_batch,
         **vars(config.parallelism),

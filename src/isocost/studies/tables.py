@@ -102,8 +102,8 @@ def _speeds_text(tasks: Sequence[Task], ended: Sequence[Ended], folder: Path) ->
     """A comparison's timings, or else the steady speed of each run."""
     if timings := [task for task in tasks if task.role == "bench"]:
         files = [folder / task.place / BENCH_TABLE for task in timings if task.has_ended(folder)]
-        tables = [file.read_text().partition("\n") for file in files]
-        return "".join([*tables[0][:2], *(rows for _, _, rows in tables)]) if tables else ""
+        tables = [pd.read_csv(file, dtype=str, keep_default_na=False) for file in files]
+        return csv_text(pd.concat(tables)) if tables else ""
     speeds = [
         MeasuredSpeed(
             shape=task.config.shape_label,
