@@ -6,6 +6,7 @@ The process group is fake too. PyTorch's `MemTracker` counts the bytes.
 The memory model prices compiled code. So blocks go through Inductor's own decompositions and
 partitioner, which decide what is saved for the backward pass. Its fusion is imitated: a tensor
 counts only if a matmul, attention, a collective or the graph's caller reads or writes it.
+A mixture's tokens are taken to spread evenly over the ranks.
 """
 
 import operator
@@ -23,7 +24,7 @@ from torch._functorch import partitioners
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -37,19 +38,21 @@ from isocost.hardware.layout import make_workload, place, stack_layouts
 from isocost.hardware.memory import allocated_gb
 from isocost.hardware.setup import make_setup
 from isocost.shapes.arrays import stack_shapes
-from isocost.training.parallel_dims import ParallelDims, to_local
+from isocost.training.parallel_dims import ParallelDims, _mesh, place_in_group, to_local
 from isocost.training.parallelize import compile_model, uses_ddp
 from isocost.training.trainer import Trainer
 from isocost.units import BYTES_PER_GB
 
 CPU = torch.device("cpu")
-UNFUSED = ("mm", "_scaled_dot_product", "_c10d_functional")
+UNFUSED = ("mm", "_scaled_dot_product", "_c10d_functional", "sort", "topk")
+
+COLLECTIVES = ("allgather", "reducescatter", "allreduce", "alltoall", "send")
 
 
 class Tracker(MemTracker):
     def __init__(self):
         super().__init__()
-        self.fusing, self.traffic = False, Counter()
+        self.fusing, self.updating, self.traffic = False, False, Counter()
         # Its hooks on modules allow only one micro-batch, and keep a stage's inputs alive.
         self._mod_tracker = MagicMock(is_bw=False)
 
@@ -70,7 +73,7 @@ class Tracker(MemTracker):
     def _count(self, func, args):
         """By part of the step, the bytes that this rank sends, if collectives go round a ring."""
         name = func.__name__.replace("_", "")
-        kinds = [it for it in ("allgather", "reducescatter", "allreduce", "send") if it in name]
+        kinds = [it for it in COLLECTIVES if it in name]
         if not kinds:
             return
         if func.namespace == "c10d":
@@ -83,8 +86,9 @@ class Tracker(MemTracker):
             size *= group.size()
         ring = 1 - 1 / group.size()
         sent = size * {"send": 1, "allreduce": 2 * ring}.get(kinds[0], ring)
-        # Tensor parallelism and Muon use functional collectives. DDP and FSDP use the others.
-        functional = "tensor" if kinds == ["allreduce"] else "optimizer"
+        # DDP, FSDP and pipelines call the process group. All else uses functional collectives.
+        in_passes = "experts" if kinds == ["alltoall"] else "tensor"
+        functional = "optimizer" if self.updating else in_passes
         direct = "pipeline" if kinds == ["send"] else "data"
         self.traffic[direct if func.namespace == "c10d" else functional] += sent
 
@@ -148,13 +152,11 @@ def fake_ranks(layout, stage):
     rank = stage * layout.dp * layout.tp
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.gpus)
     try:
-        data = (1, layout.dp) if layout.sharding == "zero3" else (layout.dp, 1)
-        axes = ("pp", "dp_replicate", "dp_shard", "tp")
-        mesh = init_device_mesh("cpu", (layout.pp, *data, layout.tp), mesh_dim_names=axes)
-        yield ParallelDims(CPU, layout.gpus, rank, layout.pp, layout.tp, mesh)
+        yield place_in_group(layout, CPU)
     finally:
         dist.destroy_process_group()
-        # It would hand this mesh's groups to the next mesh of the same shape.
+        # They would hand this mesh's groups to the next mesh of the same shape.
+        _mesh.cache_clear()
         _clear_sharding_prop_cache()
 
 
@@ -184,6 +186,17 @@ def _ddp(*args, fake, **options):
     return ddp
 
 
+def _even_shares(config):
+    layout, shape = config.parallelism, config.shape
+    rows = layout.micro_batch * config.phase.context // layout.tp * shape.top_k + shape.experts
+    return [[len(range(rank, rows, layout.ep)) for rank in range(layout.ep)]] * 2
+
+
+def _update(tracker, step, gradients):
+    with patch.object(tracker, "updating", True):
+        step(gradients)
+
+
 @dataclass
 class Tracked:
     peak_bytes: int
@@ -201,7 +214,8 @@ def track(config, stage=0, *, fake=True):
         "model.Decoder.to_empty": _to_empty,
         "parallelize.compile_model": partial(compile_model, backend=_backend(tracker)),
         # Finding a shard reads values, which fake tensors lack.
-        "parallelize.shard_like": lambda _, weight: to_local(weight),
+        "parallelize.initial_shard": lambda _, __, weight: to_local(weight),
+        "expert_parallel._rows_by_rank": lambda *_: _even_shares(config),
         "parallelize.DistributedDataParallel": partial(_ddp, fake=fake),
     }
     with ExitStack() as held:
@@ -217,6 +231,7 @@ def track(config, stage=0, *, fake=True):
             held.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         held.enter_context(tracker)
         trainer = Trainer(config, parallel_dims)
+        trainer.optimizer.step = partial(_update, tracker, trainer.optimizer.step)
         rows = torch.zeros(phase.global_batch // parallel_dims.dp, phase.context + 1).long()
         # The first step under DDP has two more all-reduces than any other.
         for _ in range(1 + uses_ddp(config, parallel_dims)):
@@ -248,7 +263,7 @@ def priced(config):
     gpus = config.parallelism.gpus
     work = make_workload(stack_shapes([config.shape]), phase.context, gpus, phase.global_batch)
     options = {"precision": config.runtime.precision, "optimizer": config.optimizer.name}
-    rates = make_setup(gpu="h100", stack="isocost", **options).rates
+    rates = make_setup(gpu="h100", stack="isocost", balanced_routing=True, **options).rates
     speeds = {"link_bytes_per_s": 1.0, "network_bytes_per_s": 1.0}
     uncongested = rates.constants | {"long_ring": 0, "gather_share": 1, "contention": 0}
     slow = replace(rates, **speeds, constants=uncongested)
@@ -256,6 +271,7 @@ def priced(config):
     arrays, micro_batches = (work, layout, slow, share), share.micro_batches
     sent = {
         "tensor": step_time._tensor_seconds(*arrays) * micro_batches * share.stage_layers,
+        "experts": step_time._expert_seconds(*arrays) * micro_batches * share.stage_layers,
         # An end stage has one neighbour, where the priced stage has two.
         "pipeline": step_time._send_recv_seconds(*arrays) * micro_batches / 2,
         "data": step_time._data_seconds(*arrays, 1e-9),

@@ -214,6 +214,12 @@ def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return functional.grouped_mm(left, right, offs=ends)
 
 
+@grouped_mm.register_kernel("cpu")
+def _grouped_mm_in_fp32(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """oneDNN builds a bf16 kernel for each new number of rows, which costs more than running it."""
+    return functional.grouped_mm(left.float(), right.float(), offs=ends).to(left.dtype)
+
+
 @grouped_mm.register_fake
 def _grouped_mm_output(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     groups = ends.shape if right.dim() == 2 else ()
