@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 
 import isocost
+from isocost.config.stacks import STACKS
 from isocost.hardware.layout import LAYOUT_FIELDS, busiest_load, make_workload
 from isocost.hardware.prediction import predict_speed
 from isocost.hardware.search import fastest_layouts
 from isocost.hardware.setup import make_setup
 from isocost.hardware.speed_table import read_speeds
+from isocost.hardware.throughput import EXPERT_PRIORS, fitted
 from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.shape import make_shape
 
@@ -139,20 +141,39 @@ def test_a_calibrated_mixture_is_predicted_as_it_was_measured():
         assert model.tokens_per_s.value == pytest.approx(130_000, rel=0.05)
 
 
-# What release 0.1 predicts from profile-1.json.
+def released_profile(folder, stack):
+    """As if its rows had been timed on that stack."""
+    text = Path(__file__).with_name("profile-1.json").read_text()
+    (folder / "profile.json").write_text(text.replace("isocost on GPUs", f"{stack} on GPUs"))
+    return folder / "profile.json"
+
+
+# What release 0.1 predicts from those.
 @pytest.mark.parametrize(
     ("cells", "speed"),
     [
-        ({}, 71621.22),
-        ({"stack": "torchtitan", "precision": "fp8", "recompute": "full"}, 55094.05),
-        ({"dp": 8, "tp": 2, "ep": 1}, 70452.32),
-        ({"dp": 4, "tp": 2, "pp": 2, "ep": 8, "layers": 47, "shared_ffn": 768}, 64976.82),
+        ({}, 71734.71),
+        ({"stack": "torchtitan", "precision": "fp8", "recompute": "full"}, 55197.72),
+        ({"dp": 8, "tp": 2, "ep": 1}, 70580.68),
+        ({"dp": 4, "tp": 2, "pp": 2, "ep": 8, "layers": 47, "shared_ffn": 768}, 65077.75),
     ],
 )
-def test_a_released_profile_keeps_its_speeds(cells, speed):
-    table = row_of(**{"stack": "megatron-core"} | cells).drop(columns="gpu")
-    (row,) = isocost.speed(table=table, profile=Path(__file__).with_name("profile-1.json")).rows
+def test_an_old_profile_keeps_its_speeds_where_it_may_have_timed_mixtures(cells, speed, tmp_path):
+    cells = {"stack": "megatron-core"} | cells
+    profile = released_profile(tmp_path, STACKS[cells["stack"]].measured_as)
+    (row,) = isocost.speed(table=row_of(**cells).drop(columns="gpu"), profile=profile).rows
     assert row.tokens_per_s.value == pytest.approx(speed, rel=1e-6)
+    answer = isocost.speed(QWEN_30B, gpus=16, stack=cells["stack"], profile=profile)
+    assert "profile_predates_mixtures" in [it.code for it in answer.warnings]
+
+
+@pytest.mark.parametrize("stack", ["isocost", "megatron", "torchtitan"])
+def test_an_old_profile_that_timed_no_mixture_prices_experts_as_today(stack, tmp_path):
+    setup = make_setup(stack=stack, profile=released_profile(tmp_path, "isocost"))
+    assert all(setup.rates.constants[it] == fitted().constants[it] for it in EXPERT_PRIORS)
+    assert setup.rates.constants["sustained"] == 0.925
+    assert setup.rates.load_spread > 0
+    assert not setup.warnings_for(QWEN_30B)
 
 
 def test_the_search_promises_little_more_than_tuned_runs_measured(data):

@@ -20,6 +20,7 @@ from isocost.hardware.catalogue import Gpu
 from isocost.hardware.layout import LayoutArrays, Workload
 from isocost.hardware.step_time import tokens_per_second
 from isocost.hardware.throughput import (
+    EXPERT_PRIORS,
     FACTORS,
     PRIORS,
     Constants,
@@ -158,10 +159,23 @@ class Profile:
             raise messages.profile_out_of_range()
 
     def constants_for(self, runtime: Runtime) -> Constants:
-        """What the factors are relative to. A term that the model gained since is left out."""
+        """What the factors are relative to. A term that the model gained since is left out.
+
+        Experts are priced as they are today on a stack where the profile cannot have timed any.
+        """
         scopes = [runtime.stack] if runtime.compiled else [runtime.stack, f"{runtime.stack}, eager"]
         own = {k: v for scope in scopes for k, v in self.stack_constants.get(scope, {}).items()}
-        return _ABSENT | self.constants | own
+        constants = _ABSENT | self.constants | own
+        if self._may_have_timed_mixtures(runtime):
+            return constants
+        return constants | {name: fitted().constants[name] for name in EXPERT_PRIORS}
+
+    def _may_have_timed_mixtures(self, runtime: Runtime) -> bool:
+        """One saved before `mixtures` does not say, but our own trainer then had no experts."""
+        stack = runtime.traits.measured_as
+        if "stack_details" in self.constants:
+            return True
+        return stack != "isocost" and any(it.startswith(f"{stack} on ") for it in self.log_factors)
 
     def summed(self, groups: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The mean and covariance of the summed log factors of those groups that were measured."""

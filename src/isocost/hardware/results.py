@@ -137,11 +137,13 @@ def model_speeds(
         ranked = rank_layouts(shape, context, gpus, global_batch, setup, layout, top)
         row, of_row = _with_costs(name, shape, ranked, setup, price, traffic)
         rows.append(row)
-        warnings += [*shape.speed_warnings, *of_row]
+        warnings += [*setup.warnings_for(shape), *of_row]
+    has_experts, spread = any(it.experts > 1 for _, it in models), setup.rates.load_spread
     assumptions = [
         *(messages.speed_model_sizes(name, shape.describe()) for name, shape in models),
         messages.speed_step_size(rows[0].global_batch, context),
         messages.speed_setup(setup.describe()),
+        *([messages.routing_assumed(spread)] if has_experts else []),
         setup.evidence(),
         messages.memory_counts_tensors(HEADROOM),
         messages.speed_gpu_price(price),

@@ -216,8 +216,12 @@ class Setup:
             work,
             place(work, layout, self.rates),
             [*published.values(), *own.values()],
-            stack_is_measured=stack in published | own,
+            stack_is_measured=stack in published | own and self._prices_experts_fully,
         )
+
+    @property
+    def _prices_experts_fully(self) -> bool:
+        return self.rates.constants["stack_details"] > 0
 
     @property
     def is_calibrated(self) -> bool:
@@ -249,6 +253,12 @@ class Setup:
         if self.gpu.family == "tpu" and not self.is_calibrated:
             return (speed_from_tpu_datasheet(self.gpu.name), *self._profile_warnings())
         return self._profile_warnings()
+
+    def warnings_for(self, shape: Shape) -> tuple[Diagnostic, ...]:
+        """For an answer that holds this model's speed, beside `warnings`."""
+        if shape.experts > 1 and not self._prices_experts_fully:
+            return (*shape.speed_warnings, messages.profile_predates_mixtures())
+        return shape.speed_warnings
 
     def _profile_warnings(self) -> tuple[Diagnostic, ...]:
         if self.profile is None:

@@ -269,7 +269,7 @@ def _host_seconds(
         * share.local_experts
     )
     # A loop over experts reads their sizes on the host, which no CUDA graph can.
-    loops = constants["stack_details"] * rates.loops_experts * routed_layers(work) > 0
+    loops = rates.loops_experts * routed_layers(work) > 0
     milliseconds *= (work.gpus > 1) | (share.params > rates.most_graphed_params) | loops
     return milliseconds * rates.host_scale * (1 + (layout.recompute != KEEP_ALL) / 3)
 

@@ -27,6 +27,20 @@ class Prior(NamedTuple):
     """The value that takes its term out of the model, for a profile saved before it was added."""
 
 
+# No published run bears on a constant whose log_sd is 0.
+EXPERT_PRIORS = {
+    "routing_bytes": Prior(30, 0.5, "bytes moved to sort a number to its expert and back"),
+    "expert_us": Prior(20, 0.7, "microseconds that a GPU loses to each of its experts' kernels", 0),
+    "narrow_experts": Prior(2, 0.5, "growth of an expert's fixed costs when it is cast to fp8", 1),
+    "expert_matmuls": Prior(1.1, 0.1, "time of a grouped matmul over that of a batched one", 1),
+    "padded_experts": Prior(1.5, 0.4, "cost of experts' casts where fp8 pads and transposes", 1),
+    "routing_sync_ms": Prior(1, 0.7, "milliseconds idle while the host reads the token counts", 0),
+    "host_routing_ms": Prior(3, 0.5, "more milliseconds to launch a layer of experts"),
+    "host_expert_ms": Prior(0.08, 0.7, "more for each expert that has kernels of its own", 0),
+    "ep_exposed": Prior(0.6, 0.4, "share of expert-parallel traffic left exposed by overlap", 1),
+    "load_spread": Prior(0.2, 0, "standard deviation of an expert's tokens, over their mean", 0),
+    "stack_details": Prior(1, 0, "1 follows how each stack lays out experts and stages", 0),
+}
 PRIORS = {
     # Matmuls
     "sustained": Prior(0.95, 0.04, "rate of a long run over that of the best short burst"),
@@ -64,20 +78,9 @@ PRIORS = {
     "fused_casts": Prior(0.5, 0.5, "cost of the casts that the maker's kernels fuse", 1),
     "block_casts": Prior(1.5, 0.4, "cost of casts with a scale for each block, over one scale", 1),
     "fp4_casts": Prior(1.5, 0.4, "further cost of fp4's rotation and stochastic rounding", 1),
-    "routing_bytes": Prior(30, 0.5, "bytes moved to sort a number to its expert and back"),
-    # Experts. No published run bears on a constant whose log_sd is 0.
-    "expert_us": Prior(20, 0.7, "microseconds that a GPU loses to each of its experts' kernels", 0),
-    "narrow_experts": Prior(2, 0.5, "growth of an expert's fixed costs when it is cast to fp8", 1),
-    "expert_matmuls": Prior(1.1, 0.1, "time of a grouped matmul over that of a batched one", 1),
-    "padded_experts": Prior(1.5, 0.4, "cost of experts' casts where fp8 pads and transposes", 1),
-    "routing_sync_ms": Prior(1, 0.7, "milliseconds idle while the host reads the token counts", 0),
-    "load_spread": Prior(0.2, 0, "standard deviation of an expert's tokens, over their mean", 0),
-    "stack_details": Prior(1, 0, "1 follows how each stack lays out experts and stages", 0),
     # The host
     "host_ms": Prior(1.2, 0.4, "milliseconds to launch a layer, forward and backward"),
     "host_collective_ms": Prior(0.8, 0.5, "more for tensor parallelism, and for sharded weights"),
-    "host_routing_ms": Prior(3, 0.5, "more for a layer of experts"),
-    "host_expert_ms": Prior(0.08, 0.7, "more for each expert that has kernels of its own", 0),
     "vendor_host": Prior(0.8, 0.4, "host time under the maker's kernels, which graph layers", 1),
     # Communication
     "link_share": Prior(0.75, 0.15, "share of the link's rate that a collective reaches"),
@@ -89,7 +92,6 @@ PRIORS = {
     "narrow_gathers": Prior(0.8, 0.12, "tensor-parallel traffic when inputs are sent in fp8", 1),
     "redone_gathers": Prior(0.5, 0.3, "passes of it that PyTorch's selective kind repeats", 0),
     "ring_waste": Prior(0.08, 0.7, "attention time that PyTorch's ring adds as it doubles"),
-    "ep_exposed": Prior(0.6, 0.4, "share of expert-parallel traffic left exposed by overlap", 1),
     "gather_share": Prior(0.9, 0.1, "share of a collective's rate that ZeRO-3 gets over nodes", 1),
     "long_ring": Prior(3, 0.8, "most extra time of a layer's gather over very many GPUs", 0),
     "long_ring_gpus": Prior(512, 0.4, "GPUs in the ring at which half of that is paid", 512),
@@ -97,6 +99,7 @@ PRIORS = {
     "handoff_exposed": Prior(0.5, 0.5, "share of pipeline hand-offs left exposed by overlap", 1),
     "handoff_ms": Prior(0.5, 1, "milliseconds that pipeline stages lose at each hand-off"),
     "straggling": Prior(0.008, 0.6, "time lost to the slowest GPU, for each doubling of GPUs"),
+    **EXPERT_PRIORS,
 }
 
 SCATTER = {"compute_scatter": 0.05, "traffic_scatter": 0.1, "expert_scatter": 0.09}

@@ -120,6 +120,21 @@ def profile_of_other_gpus(measured: Sequence[str], gpu: str) -> str:
 
 
 @diagnostic
+def profile_predates_mixtures() -> str:
+    return (
+        "The profile was saved before uneven routing and each expert's own kernels were priced, so "
+        f"this mixture's speed may be a third too high. Run {command('calibrate')} again."
+    )
+
+
+@diagnostic
+def routing_assumed(spread: float) -> str:
+    if not spread:
+        return "Every expert gets as many tokens, as benchmarks force. A real router is slower."
+    return f"Experts' loads vary by {spread:.0%}, and the busiest GPU sets the pace and the memory."
+
+
+@diagnostic
 def training_software(
     *,
     stack: str,
