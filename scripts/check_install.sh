@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install a wheel of the checkout as a user would, and do its main job: once bare, and once with each
 # extra alone, each in a clean environment at the newest versions that pip picks. Name some of bare,
-# train, datasets, parquet, prices and tensorboard to check only those.
+# train, datasets, models, parquet, prices and tensorboard to check only those.
 #
 # The newest PyTorch is a CUDA build of several GB. Set TORCH to another requirement to use that.
 set -euo pipefail
@@ -53,6 +53,11 @@ datasets() {
   test -s corpus/train-00000.tokens
 }
 
+models() {
+  echo '{"model_type": "mamba2"}' >config.json
+  isocost count config.json --json | grep -qF '"recurrent_layers": 64'
+}
+
 parquet() {
   python - <<'PYTHON'
 import pandas as pd
@@ -99,12 +104,12 @@ python3 -m venv "$scratch/tools"
 pip() { "$scratch/tools/bin/python" -m pip --disable-pip-version-check "$@"; }
 pip wheel -q --no-deps -w "$scratch" "$checkout"
 wheel=$(ls "$scratch"/isocost-*.whl)
-[ $# -gt 0 ] || set -- bare train datasets parquet prices tensorboard
+[ $# -gt 0 ] || set -- bare train datasets models parquet prices tensorboard
 
 for job in "$@"; do
   case $job in
     bare) wanted=("$wheel") ;;
-    train) wanted=("${wheel}[train]" "${TORCH:-torch}") ;;
+    train | models) wanted=("${wheel}[$job]" "${TORCH:-torch}") ;;
     *) wanted=("${wheel}[$job]") ;;
   esac
   mkdir "$scratch/$job"

@@ -14,6 +14,8 @@ from isocost.shapes.families import FAMILIES
 from isocost.shapes.models import load_shape, shape_from_config
 from isocost.shapes.shape import attention_flops_per_token
 
+IN_TRANSFORMERS = [family for family in FAMILIES if family != "kimi_k2"]
+
 
 @pytest.fixture
 def saved(tmp_path):
@@ -51,10 +53,12 @@ def parameters(module):
 
 def windows(config):
     """The window of each windowed layer, as transformers' config has them."""
-    if config.model_type.startswith(("llama", "arcee", "olmo", "gpt", "deepseek")):
+    if config.model_type.startswith(("arcee", "gpt2", "gpt_neox", "deepseek", "glm", "qwen3_5")):
         return []
-    if config.model_type == "gemma":
+    if config.model_type in ("llama", "olmo", "olmo2", "olmoe", "gemma", "granite", "qwen3_next"):
         return []
+    if config.model_type == "llama4_text":
+        return [config.attention_chunk_size] * config.layer_types.count("chunked_attention")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return (
         [config.sliding_window] * kinds.count("sliding_attention") if config.sliding_window else []
@@ -94,6 +98,14 @@ def random_settings(model_type, seed):
         "qk_rope_head_dim": pick([8, 16]),
         "qk_nope_head_dim": pick([8, 24]),
         "v_head_dim": pick([12, 32]),
+        "linear_num_key_heads": pick([2, 4]),
+        "linear_num_value_heads": pick([4, 8]),
+        "linear_key_head_dim": pick([8, 24]),
+        "linear_conv_kernel_dim": pick([2, 3]),
+        "full_attention_interval": pick([1, 2, 3]),
+        "no_rope_layer_interval": pick([1, 2, 3]),
+        "interleave_moe_layer_step": pick([1, 2, 9]),
+        "use_qk_norm": pick([True, False]),
     }
     flags = ("tie_word_embeddings", "attention_bias", "mlp_bias", "qkv_bias", "use_sliding_window")
     optional |= {flag: pick([True, False]) for flag in flags}
@@ -106,18 +118,18 @@ def random_settings(model_type, seed):
     }
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_absent_keys_take_the_family_defaults(saved, model_type):
     assert_agrees_with_transformers(saved(model_type=model_type))
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_random_configs_count_as_in_transformers(saved, model_type):
     for seed in range(12):
         assert_agrees_with_transformers(saved(**random_settings(model_type, seed)))
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_a_config_saved_again_by_transformers_reads_the_same(saved, tmp_path, model_type):
     file = saved(**random_settings(model_type, "again") | {"use_sliding_window": True})
     transformers.AutoConfig.from_pretrained(file).save_pretrained(tmp_path / "again")
@@ -192,11 +204,10 @@ def test_deepseek_latent_attention():
 @pytest.mark.parametrize(
     ("settings", "phrase"),
     [
-        ({"model_type": "mamba"}, "Unknown model_type 'mamba'"),
-        ({"model_type": "qwen3_next"}, "Unknown model_type"),
+        ({"model_type": "lama"}, "Unknown model_type 'lama'.*Did you mean llama"),
         ({"hidden_size": 64}, "no model_type"),
-        ({"model_type": "gemma3"}, "text_config"),
-        ({"model_type": "gemma3", "text_config": {"model_type": "gemma3n_text"}}, "gemma3n_text"),
+        ({"model_type": "gemma3", "text_config": "small"}, "text_config"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "clip_text_model"}}, "clip_text"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
         ({"model_type": "gpt2", "n_head": 7}, "7 heads"),
         ({"model_type": "llama", "per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),

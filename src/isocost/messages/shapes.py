@@ -162,11 +162,68 @@ def no_model_type() -> str:
     return "It has no model_type, so it is not a Hugging Face model's config.json."
 
 
-@diagnostic
-def give_sizes_for_unknown_family() -> str:
+def _did_you_mean(nearest: list[str]) -> str:
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _give_sizes() -> str:
+    return f"give its sizes as WIDTHxLAYERS with {option('ffn')} and {option('heads')}."
+
+
+@input_error
+def unknown_family(family: str, version: str, nearest: list[str]) -> str:
     return (
-        f"If it is built like one of them, give it as WIDTHxLAYERS with {option('ffn')} and "
-        f"{option('heads')}."
+        f"Unknown model_type {family!r:.60}: transformers {version} has no causal language model "
+        f"of that name that can be read.{_did_you_mean(nearest)} For a new family, upgrade "
+        f"transformers, or {_give_sizes()}"
+    )
+
+
+@input_error
+def family_needs_transformers(family: str, nearest: list[str]) -> str:
+    return (
+        f"The model_type {family!r:.60} is not built in.{_did_you_mean(nearest)} Reading it needs "
+        "PyTorch and transformers 5.27 or newer. In a clone of isocost, run "
+        f'pip install ".[models]", or {_give_sizes()}'
+    )
+
+
+@input_error
+def transformers_cannot_build(family: str, version: str, cause: str) -> str:
+    return (
+        f"transformers {version} cannot build and run this {family} ({cause:.200}). Check the "
+        f"config, or {_give_sizes()}"
+    )
+
+
+@input_error
+def config_value_too_large(key: str, value: int, most: int) -> str:
+    return f"{key} is {value!r:.40}. A model is read only up to {most:,}."
+
+
+@input_error
+def uncountable_encoder_decoder(family: str) -> str:
+    return f"{family} has an encoder and a decoder. Only a causal decoder can be counted."
+
+
+@input_error
+def uncountable_attention(family: str) -> str:
+    return (
+        f"The attention or the cache of {family} is of a kind that cannot be counted. For a "
+        f"rough figure, {_give_sizes()}"
+    )
+
+
+@input_error
+def uncountable_experts(module: str) -> str:
+    return f"The experts in {module} cannot be counted: a token's share of them is unclear."
+
+
+@input_error
+def weights_unused_by_text(weight: str) -> str:
+    return (
+        f"Text alone never meets some of its weights, such as {weight}, so its decoder cannot be "
+        "counted apart."
     )
 
 
@@ -179,8 +236,8 @@ def uncountable_config_key(key: str) -> str:
 
 
 @input_error
-def no_text_config() -> str:
-    return "A gemma3 config needs a text_config. For text alone, use gemma3_text."
+def text_config_not_an_object(value: object) -> str:
+    return f"text_config is {value!r:.40}. Give the text decoder's settings, in braces."
 
 
 @input_error
@@ -199,9 +256,9 @@ def config_value_not_a_list(key: str, value: object, kind: str) -> str:
 
 
 @input_error
-def uncountable_layer_types(layers: int) -> str:
+def uncountable_layer_types(layers: int, kind: str) -> str:
     return (
-        f"layer_types must name full_attention or sliding_attention for each of the {layers} "
+        f"layer_types must name full_attention or {kind} for each of the {layers} "
         "layers. Other kinds of layer cannot be counted."
     )
 
@@ -237,8 +294,39 @@ def custom_code_changes_count(keys: list[str], family: str) -> str:
 
 
 @diagnostic
-def without_vision_tower() -> str:
-    return "without the vision tower"
+def without_vision_tower(and_audio: bool) -> str:
+    towers = "vision and audio towers" if and_audio else "vision tower"
+    return f"as its text decoder, without the {towers}"
+
+
+@diagnostic
+def with_chunks_as_window() -> str:
+    return "with its chunks of attention as a sliding window"
+
+
+@diagnostic
+def with_sparse_attention_as_window() -> str:
+    return "with its sparse attention as a window over a full cache"
+
+
+@diagnostic
+def with_sparse_attention_as_full() -> str:
+    return "with its sparse attention as full attention"
+
+
+@diagnostic
+def with_no_empty_experts() -> str:
+    return "as if no token chose an expert that does nothing"
+
+
+@diagnostic
+def as_causal_decoder() -> str:
+    return "as a causal decoder, though the config is an encoder's"
+
+
+@diagnostic
+def as_transformers_builds_it() -> str:
+    return "as transformers builds it, not the code that auto_map names"
 
 
 @diagnostic

@@ -1,54 +1,15 @@
-"""What each family's config.json means: its defaults, and what its code builds from them."""
+"""What the commonest families' configs mean: their defaults, and what their code builds.
 
-import re
+These need no PyTorch. Any other family is read from its modules.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isocost.messages import shapes as messages
+from isocost.shapes.configs import Config, unread_keys
 from isocost.shapes.shape import Shape
-
-_EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
-# Keys by which a repository's own code adds, drops or resizes weights.
-_CUSTOM_WEIGHTS = re.compile(
-    r"expert|(^|_)(moe|mla|mtp|nextn|mamba|ssm|lora|conv|glu|gated?|shared?|hybrid)(_|$)|bias$"
-    r"|qk_?(layer_?)?norm|(sandwich|post|sub)_?(layer_?)?(norm|ln)$|_rank$|head_(dim|size)"
-    r"|kv_(heads|channels)|multi_query|(ffn|intermediate|embedding)_(\w+_)?(size|dim)"
-    r"|per_layer|(block|vision|audio|ffn|attn)_configs?|(layer|block)s?_(\w+_)?types?",
-    re.I,
-)
-
-
-@dataclass(frozen=True)
-class Config:
-    """A config.json over its family's defaults, with each value checked as it is read."""
-
-    settings: Mapping[str, Any]
-    keys_read: set[str] = field(default_factory=set)
-
-    def _get(self, key: str) -> Any:
-        self.keys_read.add(key)
-        return self.settings.get(key)
-
-    def size(self, key: str, *, least: int = 1, if_null: int | None = None) -> int:
-        size: Any = self._get(key)
-        if size is None and if_null is not None:
-            return if_null
-        if type(size) not in (int, float) or size % 1 != 0 or size < least:
-            raise messages.config_value_not_a_size(key, size, least)
-        return int(size)
-
-    def flag(self, key: str) -> bool:
-        flag = self._get(key)
-        if flag not in (True, False, None):
-            raise messages.config_value_not_a_flag(key, flag)
-        return bool(flag)
-
-    def items(self, key: str, kind: type) -> list[Any]:
-        items = self._get(key) or []
-        if not isinstance(items, list) or any(type(item) is not kind for item in items):
-            raise messages.config_value_not_a_list(key, items, kind.__name__)
-        return items
 
 
 def _decoder(config: Config, **features: Any) -> Shape:
@@ -72,21 +33,28 @@ def _biased_decoder(config: Config, **features: Any) -> Shape:
     return _decoder(config, qkv_bias=bias, attention_output_bias=bias, **features)
 
 
-def _with_window(shape: Shape, config: Config, windowed_layers: int) -> Shape:
-    window = config.size("sliding_window", least=0, if_null=0)
+def _with_window(
+    shape: Shape, config: Config, windowed_layers: int, key: str = "sliding_window"
+) -> Shape:
+    window = config.size(key, least=0, if_null=0)
     if not window or windowed_layers <= 0:
         return shape
     return replace(shape, window=window, windowed_layers=windowed_layers)
 
 
-def _with_layer_types(shape: Shape, config: Config, usually_windowed: int) -> Shape:
-    """`layer_types` lists the windowed layers, where older configs gave a rule for them."""
+def _layers_of_kind(config: Config, layers: int, kind: str, usually: int) -> int:
+    """`layer_types` lists those that lack full attention, where older configs gave a rule."""
     kinds = config.items("layer_types", str)
     if not kinds:
-        return _with_window(shape, config, usually_windowed)
-    if len(kinds) != shape.layers or set(kinds) - {"full_attention", "sliding_attention"}:
-        raise messages.uncountable_layer_types(shape.layers)
-    return _with_window(shape, config, kinds.count("sliding_attention"))
+        return usually
+    if len(kinds) != layers or set(kinds) - {"full_attention", kind}:
+        raise messages.uncountable_layer_types(layers, kind)
+    return kinds.count(kind)
+
+
+def _with_layer_types(shape: Shape, config: Config, usually_windowed: int) -> Shape:
+    windowed = _layers_of_kind(config, shape.layers, "sliding_attention", usually_windowed)
+    return _with_window(shape, config, windowed)
 
 
 def _with_experts(
@@ -163,8 +131,7 @@ def _qwen2_moe(config: Config) -> Shape:
     if config.flag("use_sliding_window"):
         alternating = min(shape.layers, config.size("max_window_layers", least=0))
         shape = _with_layer_types(shape, config, (alternating + 1) // 2)
-    shared_ffn = config.size("shared_expert_intermediate_size", least=0)
-    return _with_qwen_experts(shape, config, shared_ffn=shared_ffn, shared_gate=True)
+    return _with_qwen_experts(shape, config, **_gated_shared_expert(config))
 
 
 def _qwen3_moe(config: Config) -> Shape:
@@ -191,6 +158,107 @@ def _olmo(config: Config) -> Shape:
 
 def _olmo2(config: Config) -> Shape:
     return _biased_decoder(config, qk_norm=True, qk_norm_spans_heads=True)
+
+
+def _olmo3(config: Config) -> Shape:
+    shape = _olmo2(config)
+    return _with_layer_types(shape, config, shape.layers - shape.layers // 4)
+
+
+def _olmoe(config: Config) -> Shape:
+    shape = _olmo2(config)
+    # Its norms take a head to be the width over the heads, whatever head_dim says.
+    gains = shape.width + shape.kv_heads * (shape.width // shape.heads)
+    gains -= (shape.heads + shape.kv_heads) * shape.head_dim
+    shape = replace(shape, extra_vector_params=shape.layers * gains)
+    return _with_experts(shape, config, "num_experts", "intermediate_size", shape.layers)
+
+
+def _layers_with_rope(config: Config, layers: int) -> int:
+    if listed := config.items("no_rope_layers", int):
+        # Despite the key's name, 1 means that the layer has rotary positions.
+        return sum(map(bool, listed[:layers]))
+    return layers - layers // config.size("no_rope_layer_interval")
+
+
+def _smollm3(config: Config) -> Shape:
+    shape = _llama(config)
+    without_rope = shape.layers - _layers_with_rope(config, shape.layers)
+    return _with_layer_types(shape, config, config.flag("use_sliding_window") * without_rope)
+
+
+def _llama4(config: Config) -> Shape:
+    shape = _biased_decoder(config, ffn=config.size("intermediate_size_mlp"))
+    layers = shape.layers
+    chunked = _layers_of_kind(
+        config, layers, "chunked_attention", _layers_with_rope(config, layers)
+    )
+    shape = _with_window(shape, config, chunked, "attention_chunk_size")
+    if shape.windowed_layers:
+        shape = shape.noting(messages.with_chunks_as_window())
+    routed = sum(0 <= layer < layers for layer in set(config.items("moe_layers", int)))
+    if config.settings.get("moe_layers") is None:
+        routed = layers // config.size("interleave_moe_layer_step")
+    shared_ffn = config.size("intermediate_size")
+    return _with_experts(
+        shape, config, "num_local_experts", "intermediate_size", routed, shared_ffn=shared_ffn
+    )
+
+
+def _gpt_oss(config: Config) -> Shape:
+    shape = _biased_decoder(config)
+    layers = shape.layers
+    shape = _with_layer_types(shape, config, (layers + 1) // 2)
+    shape = _with_experts(shape, config, "num_local_experts", "intermediate_size", layers)
+    expert_biases = layers * (2 * shape.ffn + shape.width)
+    idle_biases = (shape.experts - shape.top_k) * expert_biases
+    router_biases_and_sinks = layers * (shape.experts + shape.heads)
+    return replace(
+        shape,
+        extra_vector_params=shape.experts * expert_biases + router_biases_and_sinks,
+        extra_idle_params=idle_biases,
+        # Idle parameters are taken off the matmul weights, which never held these.
+        extra_matmul_weights=idle_biases,
+    )
+
+
+def _qwen3_5(config: Config) -> Shape:
+    """Gated DeltaNet in most layers, and attention with a gate on its output in the others."""
+    shape = _biased_decoder(config, qk_norm=True)
+    usually = shape.layers - shape.layers // config.size("full_attention_interval", if_null=4)
+    linear = _layers_of_kind(config, shape.layers, "linear_attention", usually)
+    heads, key_dim = config.size("linear_num_value_heads"), config.size("linear_key_head_dim")
+    value_dim = config.size("linear_value_head_dim")
+    keys, values = config.size("linear_num_key_heads") * key_dim, heads * value_dim
+    convolution = (2 * keys + values) * config.size("linear_conv_kernel_dim")
+    # Queries and keys; values, their gate and the output; and a head's two rates.
+    projections = 2 * keys + 3 * values + 2 * heads
+    gates = (shape.layers - linear) * shape.query_width
+    vectors = convolution + 2 * heads + value_dim
+    return replace(
+        shape,
+        layers_without_attention=linear,
+        recurrent_layers=linear,
+        state_size=key_dim * values + convolution if linear else 0,
+        extra_block_params=shape.width * (linear * projections + gates),
+        extra_vector_params=linear * vectors + shape.qkv_bias * gates,
+    )
+
+
+def _gated_shared_expert(config: Config) -> dict[str, Any]:
+    ffn = config.size("shared_expert_intermediate_size", least=0)
+    return {"shared_ffn": ffn, "shared_gate": True}
+
+
+def _qwen3_next(config: Config) -> Shape:
+    return _with_qwen_experts(_qwen3_5(config), config, **_gated_shared_expert(config))
+
+
+def _qwen3_5_moe(config: Config) -> Shape:
+    shape, shared = _qwen3_5(config), _gated_shared_expert(config)
+    return _with_experts(
+        shape, config, "num_experts", "moe_intermediate_size", shape.layers, **shared
+    )
 
 
 def _gpt_neox(config: Config) -> Shape:
@@ -228,8 +296,15 @@ def _deepseek_v3(config: Config) -> Shape:
         rope_dim=rope_dim,
         latent_value_dim=config.size("v_head_dim"),
     )
-    if config.size("num_nextn_predict_layers", least=0, if_null=0):
-        shape = replace(shape, caveat=str(messages.without_multi_token_prediction()))
+    return _with_deepseek_experts(shape, config)
+
+
+def _glm4_moe(config: Config) -> Shape:
+    bias, qk_norm = config.flag("attention_bias"), config.flag("use_qk_norm")
+    return _with_deepseek_experts(_decoder(config, qkv_bias=bias, qk_norm=qk_norm), config)
+
+
+def _with_deepseek_experts(shape: Shape, config: Config) -> Shape:
     return _with_experts(
         shape,
         config,
@@ -241,21 +316,14 @@ def _deepseek_v3(config: Config) -> Shape:
 
 
 def _with_unread_keys(shape: Shape, settings: Mapping[str, Any], known: set[str]) -> Shape:
-    """transformers ignores the keys that a family lacks, but code in `auto_map` may build them."""
     family = settings["model_type"]
-    if shape.qkv_bias:
-        known = known | {"attention_bias", "qkv_bias"}
-    unread = [
-        key
-        for key, value in settings.items()
-        if key not in known and value and type(value) is not float
-        # One expert is a dense model.
-        if not (value == 1 and (_EXPERT_COUNT.fullmatch(key) or key == "num_experts_per_tok"))
-    ]
-    if settings.get("auto_map") and (custom := list(filter(_CUSTOM_WEIGHTS.search, unread))):
-        raise messages.custom_code_changes_count(custom, family)
-    if shape.experts == 1 and (key := next(filter(_EXPERT_COUNT.fullmatch, unread), None)):
-        return replace(shape, caveat=str(messages.without_ignored_experts(family, key)))
+    unread = unread_keys(
+        settings, known | {"attention_bias", "qkv_bias"} if shape.qkv_bias else known
+    )
+    if unread.custom:
+        raise messages.custom_code_changes_count(unread.custom, family)
+    if shape.experts == 1 and unread.experts:
+        return shape.noting(messages.without_ignored_experts(family, unread.experts[0]))
     return shape
 
 
@@ -272,7 +340,7 @@ class Family:
         }
         config = Config({**self.defaults, **settings, **respelt})
         shape = self.build(config)
-        known = config.keys_read | {*self.defaults, *self.spellings}
+        known = config.keys_read | {*self.defaults, *self.spellings, *self.spellings.values()}
         return _with_unread_keys(shape, settings, known)
 
 
@@ -292,6 +360,19 @@ def _defaults(
 
 _QWEN = {"sliding_window": 4096, "max_window_layers": 28, "decoder_sparse_step": 1}
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096}
+_DELTA_NET = {
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_DELTA_NET_MOE = _DELTA_NET | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_DEEPSEEK_SPELLINGS = {
+    "num_local_experts": "n_routed_experts",
+    "num_mtp_layers": "num_nextn_predict_layers",
+}
 
 # The defaults are those of the configuration classes in transformers 5.27.
 FAMILIES = {
@@ -321,6 +402,17 @@ FAMILIES = {
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
         {"num_local_experts": "num_experts"},
     ),
+    "qwen3_next": Family(
+        _qwen3_next,
+        _defaults(2048, 48, 5632, 16, 2, 151_936, **_DELTA_NET_MOE)
+        | {"num_experts": 512, "num_experts_per_tok": 10, "decoder_sparse_step": 1},
+    ),
+    "qwen3_5_text": Family(_qwen3_5, _defaults(4096, 32, 12288, 16, 4, 248_320, **_DELTA_NET)),
+    "qwen3_5_moe_text": Family(
+        _qwen3_5_moe,
+        _defaults(2048, 40, 512, 16, 2, 248_320, **_DELTA_NET_MOE)
+        | {"num_experts": 256, "num_experts_per_tok": 8},
+    ),
     "gemma": Family(_biased_decoder, _defaults(3072, 28, 24576, 16, 16, 256_000, **_GEMMA)),
     "gemma2": Family(_gemma2, _defaults(2304, 26, 9216, 8, 4, 256_000, **_GEMMA)),
     "gemma3_text": Family(
@@ -329,6 +421,18 @@ FAMILIES = {
     "phi3": Family(_phi3, _defaults(3072, 32, 8192, 32, None, 32_064)),
     "olmo": Family(_olmo, _defaults(4096, 32, 11008, 32, None, 50_304)),
     "olmo2": Family(_olmo2, _defaults(4096, 32, 11008, 32, None, 50_304)),
+    "olmo3": Family(_olmo3, _defaults(4096, 32, 11008, 32, None, 50_304, sliding_window=4096)),
+    "olmoe": Family(
+        _olmoe,
+        _defaults(2048, 16, 2048, 16, None, 50_304, num_experts=64, num_experts_per_tok=8),
+        {"num_local_experts": "num_experts"},
+    ),
+    "smollm3": Family(
+        _smollm3,
+        _defaults(2048, 36, 11008, 16, 4, 128_256, tie_word_embeddings=True)
+        | {"no_rope_layer_interval": 4},
+    ),
+    "granite": Family(_llama, _defaults(4096, 32, 11008, 32, None, 32_000)),
     "gpt2": Family(
         _gpt2,
         {
@@ -364,6 +468,37 @@ FAMILIES = {
             "qk_nope_head_dim": 128,
             "v_head_dim": 128,
         },
-        {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"},
+        _DEEPSEEK_SPELLINGS,
+    ),
+    "glm4_moe": Family(
+        _glm4_moe,
+        _defaults(4096, 46, 10944, 96, 8, 151_552)
+        | {
+            "n_routed_experts": 128,
+            "num_experts_per_tok": 8,
+            "n_shared_experts": 1,
+            "moe_intermediate_size": 1408,
+            "first_k_dense_replace": 1,
+        },
+        _DEEPSEEK_SPELLINGS,
+    ),
+    "gpt_oss": Family(
+        _gpt_oss,
+        _defaults(2880, 36, 2880, 64, 8, 201_088, head_dim=64, sliding_window=128)
+        | {"attention_bias": True, "num_local_experts": 128, "num_experts_per_tok": 4},
+        {"num_experts": "num_local_experts"},
+    ),
+    "llama4_text": Family(
+        _llama4,
+        _defaults(5120, 48, 8192, 40, 8, 202_048, head_dim=128, intermediate_size_mlp=16384)
+        | {
+            "num_local_experts": 16,
+            "num_experts_per_tok": 1,
+            "interleave_moe_layer_step": 1,
+            "no_rope_layer_interval": 4,
+            "attention_chunk_size": 8192,
+        },
     ),
 }
+# Kimi K2's own code is DeepSeek-V3's.
+FAMILIES["kimi_k2"] = FAMILIES["deepseek_v3"]

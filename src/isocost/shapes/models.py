@@ -5,15 +5,19 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
+from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any, TypedDict, Unpack
 
 from isocost.arguments import given, option_group
 from isocost.errors import InputError
 from isocost.files import FilePath, read_settings
 from isocost.messages import shapes as messages
-from isocost.messages import unknown_name
-from isocost.shapes.families import FAMILIES, Config
+from isocost.shapes.configs import Config
+from isocost.shapes.families import FAMILIES
 from isocost.shapes.shape import Shape, make_shape
 
 Model = str | Path | Shape
@@ -35,7 +39,11 @@ _OWNERLESS = {
     **{f"gpt2{size}": f"openai-community/gpt2{size}" for size in ("", "-medium", "-large", "-xl")},
     "distilgpt2": "distilbert/distilgpt2",
 }
-_UNCOUNTABLE = ("add_cross_attention", "per_layer_config", "use_bidirectional_attention")
+_NOT_CAUSAL = ("add_cross_attention", "use_bidirectional_attention")
+_MULTI_TOKEN_PREDICTION = (
+    *("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers"),
+)
+_OLDEST_TRANSFORMERS = (5, 27)
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -108,32 +116,78 @@ def load_shape(model: FilePath) -> Shape:
 
 def shape_from_config(settings: Mapping[str, Any]) -> Shape:
     """The causal language model that transformers builds from these settings."""
-    caveats, config = [], json.dumps(dict(settings))
-    if settings.get("model_type") == "gemma3":
-        settings = _text_decoder(settings)
-        caveats.append(messages.without_vision_tower())
-    model_type = settings.get("model_type")
-    if not isinstance(model_type, str):
+    return _shape_from_json(json.dumps(dict(settings)))
+
+
+@lru_cache(maxsize=32)
+def _shape_from_json(config: str) -> Shape:
+    """Cached, since a command may ask again for a model that takes seconds to trace."""
+    settings = json.loads(config)
+    if not isinstance(settings.get("model_type"), str):
         raise messages.no_model_type()
-    if model_type not in FAMILIES:
-        fix = messages.give_sizes_for_unknown_family()
-        raise unknown_name("model_type", model_type, [*FAMILIES, "gemma3"], fix)
-    if key := next(filter(settings.get, _UNCOUNTABLE), None):
-        raise messages.uncountable_config_key(key)
-    shape = FAMILIES[model_type].read(settings)
+    text = _text_decoder(settings)
+    shape = _read(text or settings, settings["model_type"])
+    if any(map((text or settings).get, _MULTI_TOKEN_PREDICTION)):
+        shape = shape.noting(messages.without_multi_token_prediction())
+    if text:
+        hears = bool(settings.get("audio_config"))
+        shape = shape.noting(messages.without_vision_tower(and_audio=hears))
     classes = Config(settings).items("architectures", str)
     if classes and not classes[0].endswith(_LANGUAGE_MODELS):
-        caveats.append(messages.with_language_model_head(classes[0]))
-    return replace(shape, caveat=", ".join(filter(None, [shape.caveat, *caveats])), config=config)
+        shape = shape.noting(messages.with_language_model_head(classes[0]))
+    return replace(shape, config=config)
 
 
-def _text_decoder(multimodal: Mapping[str, Any]) -> dict[str, Any]:
-    text = multimodal.get("text_config")
-    if not isinstance(text, dict):
-        raise messages.no_text_config()
-    # The output head belongs to the outer model, so the outer setting ties it.
-    tied = multimodal.get("tie_word_embeddings", True)
-    return {"model_type": "gemma3_text", **text, "tie_word_embeddings": tied}
+def _read(settings: Mapping[str, Any], outer_family: str) -> Shape:
+    family = settings["model_type"]
+    # Gemma 4's "vision" leaves text causal.
+    if key := next(
+        (it for it in _NOT_CAUSAL if settings.get(it) not in (None, False, "vision")), None
+    ):
+        raise messages.uncountable_config_key(key)
+    if family in FAMILIES:
+        if settings.get("per_layer_config"):
+            raise messages.uncountable_config_key("per_layer_config")
+        return FAMILIES[family].read(settings)
+    return _modules(family).shape_from_modules(settings, outer_family)
+
+
+def _modules(family: str) -> ModuleType:
+    """The reader for any family, which is slow to import."""
+    from importlib.metadata import version
+
+    installed = all(map(find_spec, ("torch", "transformers")))
+    release = re.findall(r"\d+", version("transformers"))[:2] if installed else []
+    if tuple(map(int, release)) < _OLDEST_TRANSFORMERS:
+        nearest = get_close_matches(family.lower(), FAMILIES, n=1, cutoff=0.85)
+        raise messages.family_needs_transformers(family, nearest)
+    from isocost.shapes import modules
+
+    return modules
+
+
+def _text_decoder(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The settings of a multimodal model's text decoder, or None for a model of text alone."""
+    family, given_text = settings["model_type"], settings.get("text_config")
+    if family in FAMILIES:
+        return None
+    if given_text is not None and not isinstance(given_text, dict):
+        raise messages.text_config_not_an_object(given_text)
+    text = dict(given_text or {})
+    if given_text is not None and f"{family}_text" in FAMILIES:
+        text.setdefault("model_type", f"{family}_text")
+    if "model_type" not in text:
+        if (usual := _modules(family).text_config(settings)) is None:
+            return None
+        text = usual if given_text is None else {**text, "model_type": usual["model_type"]}
+    if not isinstance(text["model_type"], str):
+        raise messages.no_model_type()
+    # The output head belongs to the outer model. Gemma's is tied unless that says otherwise.
+    if family.startswith("gemma"):
+        text["tie_word_embeddings"] = settings.get("tie_word_embeddings", True)
+    elif settings.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = True
+    return text
 
 
 def _locate(model: FilePath) -> Path:

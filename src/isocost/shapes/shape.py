@@ -4,7 +4,7 @@ The counts use arithmetic alone, with no branches. They are exact integers for o
 the same code counts thousands of shapes at once in a `ShapeArrays`.
 """
 
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from isocost.errors import Diagnostic
@@ -289,6 +289,9 @@ class Shape(Dimensions[int, bool]):
             return (messages.irregular_speed_is_a_guess(self.name),)
         return ()
 
+    def noting(self, caveat: str) -> "Shape":
+        return replace(self, caveat=", ".join(filter(None, [self.caveat, caveat])))
+
     def to_dict(self) -> dict[str, Any]:
         """The main sizes, and any other that differs from its default."""
         kept = ("gated", "tied", "dense_ffn") if self.dense_layers else ("gated", "tied")
@@ -304,14 +307,14 @@ class Shape(Dimensions[int, bool]):
         grouped = f" ({self.kv_heads} key-value)" if self.kv_heads != self.heads else ""
         parts = [f"{self.width} × {self.layers}"]
         if self.recurrent_layers:
-            parts.append(f"{self.recurrent_layers} layers with a state of {self.state_size:,}")
+            parts.append(f"a state of {self.state_size:,} in {_layers(self.recurrent_layers)}")
         if self.attention_layers:
-            where = f" in {self.attention_layers} layers" if self.layers_without_attention else ""
+            where = f" in {_layers(self.attention_layers)}" if self.layers_without_attention else ""
             parts.append(f"{self.heads} heads of {self.head_dim}{grouped}{where}")
         if self.kv_rank:
             parts.append(f"latent attention of rank {self.kv_rank}")
         if self.windowed_layers:
-            parts.append(f"window {self.window:,} in {self.windowed_layers} layers")
+            parts.append(f"window {self.window:,} in {_layers(self.windowed_layers)}")
         if self.dense_layers < self.layers:
             parts.append(f"{'gated' if self.gated else 'plain'} feed-forward {self.ffn}")
         if self.experts > 1:
@@ -319,13 +322,17 @@ class Shape(Dimensions[int, bool]):
         if self.shared_ffn:
             parts.append(f"shared experts of {self.shared_ffn}")
         if self.dense_layers and self.dense_ffn:
-            parts.append(f"{self.dense_layers} dense layers of {self.dense_ffn}")
+            parts.append(f"{_layers(self.dense_layers, 'dense layer')} of {self.dense_ffn}")
         elif self.dense_layers:
-            parts.append(f"{self.dense_layers} layers without a feed-forward")
+            parts.append(f"{_layers(self.dense_layers)} without a feed-forward")
         parts.append(f"{'tied' if self.tied else 'untied'} vocabulary {self.vocab:,}")
         if self.caveat:
             parts.append(self.caveat)
         return ", ".join(parts)
+
+
+def _layers(count: int, kind: str = "layer") -> str:
+    return f"{count} {kind}" if count == 1 else f"{count} {kind}s"
 
 
 def size_step(size: float, *, largest: int) -> int:
