@@ -1,6 +1,8 @@
-"""Time from moving a slider of the lab to the frame in which every chart has been redrawn.
+"""Time from moving a slider of the lab to the frame in which the answer has been redrawn.
 
-Needs chromium on PATH. Each move asks a question that the lab has not been asked before.
+Needs chromium on PATH. Each move asks a question that the lab has not been asked before. The lab
+draws the charts in and near the window, so the page is scrolled to where most of them show, and
+the last column is for a window that is tall enough for all.
 """
 
 import shutil
@@ -20,31 +22,34 @@ CASES = {
     "FLOP plan, fitted law": ("flops=1e13&law=example:ladder", "flops"),
     "full plan": ("budget=2k&gpu=h100-sxm", "budget"),
     "full plan, deadline and serving": ("budget=20k&gpu=b200&deadline=3w&serve=30B", "budget"),
+    "serve": ("view=serve&model=4096x32&concurrency=1", "concurrency"),
 }
 MOVES = 9
+WIDTH, USUAL_HEIGHT, TALL = 1366, 860, 4000
 MOVE = """async (name) => {
-    const slider = document.getElementById(`plan-${name}`).nextElementSibling;
+    const slider = document.querySelector(`form:not([hidden]) [data-name=${name}] [type=range]`);
     const answer = document.getElementById("answer");
     const start = performance.now();
     slider.stepUp();
     slider.dispatchEvent(new Event("input", { bubbles: true }));
     await new Promise((done) => new MutationObserver(
-        () => answer.getAttribute("aria-busy") === "false" && done()
+        () => answer.ariaBusy === "false" && done()
     ).observe(answer, { attributeFilter: ["aria-busy"] }));
     await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
     const total = performance.now() - start;
-    if (answer.inert) throw new Error(document.getElementById("error").textContent);
+    if (!answer.querySelector("h1")) throw new Error(answer.textContent);
     const server = performance.getEntriesByType("resource").at(-1).duration;
     return [total, server, answer.querySelectorAll(".plot svg").length];
 }"""
 
 
-def measure(page: Page, address: str, slider: str) -> str:
+def moves(page: Page, address: str, slider: str, height: int) -> list[tuple[float, ...]]:
+    """The totals, the server's parts and the counts of charts."""
+    page.set_viewport_size({"width": WIDTH, "height": height})
     page.goto(address)
     page.locator("#answer[aria-busy=false]").wait_for(state="attached")
-    totals, servers, charts = zip(*(page.evaluate(MOVE, slider) for _ in range(MOVES)), strict=True)
-    times = (f"{each:.0f} ms" for each in (median(totals), max(totals), median(servers)))
-    return " | ".join([str(charts[-1]), *times])
+    page.locator("figure").first.evaluate("figure => figure.scrollIntoView()")
+    return list(zip(*(page.evaluate(MOVE, slider) for _ in range(MOVES)), strict=True))
 
 
 def main() -> None:
@@ -57,13 +62,20 @@ def main() -> None:
                 browser = playwright.chromium.launch(
                     executable_path=shutil.which("chromium"), args=QUIET
                 )
-                page = browser.new_page(viewport={"width": 1366, "height": 860})
-                print("| question | charts | median | slowest | median on the server |")
-                print("|---|---|---|---|---|")
-                for name, (query, slider) in CASES.items():
-                    print(f"| {name} | {measure(page, f'{address}?{query}', slider)} |")
+                page = browser.new_page()
+                # The lab keeps its latest answers, so all the other cases come between repeats.
+                usual, tall = (
+                    [moves(page, f"{address}?{it[0]}", it[1], height) for it in CASES.values()]
+                    for height in (USUAL_HEIGHT, TALL)
+                )
         finally:
             lab.terminate()
+    print("| question | charts | median | slowest | median on the server | all charts |")
+    print("|---|---|---|---|---|---|")
+    for name, (totals, servers, charts), every in zip(CASES, usual, tall, strict=True):
+        times = (f"{it:.0f} ms" for it in (median(totals), max(totals), median(servers)))
+        whole = f"{median(every[0]):.0f} ms for {every[2][-1]}"
+        print(f"| {name} | {charts[-1]} | {' | '.join(times)} | {whole} |")
 
 
 if __name__ == "__main__":

@@ -1,163 +1,178 @@
-"""The lab in a real browser."""
+"""The lab's controls, address and downloads, in a real browser."""
 
+import csv
+import io
 import json
+from zipfile import ZipFile
 
 import pytest
 
-
-@pytest.fixture
-def lab(page, address):
-    page.goto(f"{address}/?flops=1e22")
-    return settled(page)
+import isocost
 
 
-def settled(page):
-    page.locator("#answer[aria-busy=false]").wait_for(state="attached")
-    return page
-
-
-def headline(page):
-    return settled(page).locator("h1").inner_text()
-
-
-def first_paragraph(outcome):
-    assert outcome.status == 0, outcome.err
-    return " ".join(outcome.out.split("\n\n")[0].split())
-
-
-def type_in(page, label, text):
-    page.get_by_role("textbox", name=label).fill(text)
-    page.keyboard.press("Tab")
-
-
-def test_moving_a_control_gives_the_plan_of_the_command_line(page, address, cli):
-    page.goto(address)
-    assert headline(page) == first_paragraph(cli("plan --budget 200k --gpu h100"))
+def test_moving_a_control_gives_the_plan_of_the_command_line(lab, printed):
+    page = lab.open()
+    assert lab.headline == printed("plan --budget 200k --gpu h100")
+    bill, chart = (page.locator(it).first.bounding_box() for it in (".bill", "figure"))
+    assert bill["y"] < chart["y"] and "chance of passing $200k" in lab.text(".bill")
     page.get_by_label("Dollars, as a slider").press("ArrowLeft")
-    assert headline(page) == first_paragraph(cli("plan --budget 100k --gpu h100"))
-    type_in(page, "Deadline", "10d")
-    type_in(page, "Try a shape", "5120x40")
-    typed = cli("plan --budget 100k --deadline 10d --model 5120x40")
-    assert headline(page) == first_paragraph(typed)
-    assert page.locator(".plot svg").count() >= 3
-    assert page.faults == [] and all(url.startswith(address) for url in page.fetched)
+    lab.type("deadline", "two weeks")
+    lab.type("model", "5120x40")
+    assert lab.headline == printed("plan --budget 100k --deadline 2w --model 5120x40")
 
 
-def test_owned_gpus_and_a_deadline_are_a_goal(lab, cli):
-    lab.get_by_label("My GPUs").check()
-    type_in(lab, "GPUs", "16")
-    expected = first_paragraph(cli("plan --gpus 16 --deadline 6w --gpu h100"))
-    assert headline(lab) == expected
-    bill, chart = (lab.locator(it).first.bounding_box() for it in (".bill", "figure"))
-    assert bill["y"] < chart["y"]
-    held = lab.url
-    lab.goto("about:blank")
-    lab.goto(held)
-    assert (headline(lab), lab.url) == (expected, held)
-    assert lab.get_by_label("My GPUs").is_checked()
+def test_sliders_follow_what_is_typed(lab):
+    page = lab.open("flops=1e22")
+    slider = page.get_by_label("FLOPs, as 6ND, as a slider")
+    lab.type("flops", "12,000,000T")
+    lab.settled()
+    slider.press("ArrowRight")
+    assert lab.settings == {"flops": "3e19"} and lab.control("flops").input_value() == "3e19"
 
 
-def test_suggested_gpus_do_not_limit_the_next_question(lab):
-    lab.get_by_label("My GPUs").check()
-    assert "gpus=256" in settled(lab).url
-    lab.get_by_label("Budget", exact=True).first.check()
-    assert "budget=200k" in settled(lab).url and "gpus" not in lab.url and "6w" not in lab.url
+def test_each_goal_keeps_its_own_settings(lab):
+    lab.open("budget=1k&gpu=b200&price=7&model=1024x8")
+    first = lab.settings
+    lab.goal("FLOPs")
+    assert lab.settings == {"flops": "1e22"}
+    lab.goal("Budget")
+    assert lab.settings == first
+    lab.goal("My GPUs")
+    lab.type("gpus", "2")
+    assert (
+        lab.settings.keys() - first.keys() == {"gpus", "deadline"} and "budget" not in lab.settings
+    )
+    lab.goal("Budget")
+    assert lab.settings == first
 
 
-def test_the_address_holds_the_settings(lab, cli):
-    lab.get_by_label("Target loss", exact=True).first.check()
-    lab.get_by_label("Plan by").select_option("hoffmann")
-    lab.get_by_role("checkbox", name="kaplan").check()
-    type_in(lab, "Tokens to serve", "2T")
-    expected = first_paragraph(cli("plan --target-loss 2.2 --law hoffmann --serve 2T"))
-    assert headline(lab) == expected
-    held = lab.url
-    lab.goto("about:blank")
-    lab.goto(held)
-    assert (headline(lab), lab.url) == (expected, held)
-    assert "kaplan" in lab.locator("[data-chart=best-size] svg").text_content()
+def test_a_price_stays_with_its_gpu(lab):
+    lab.open("view=serve&model=1024x8&gpu=b200&price=7")
+    lab.control("gpu").select_option("h100-sxm")
+    assert "price" not in lab.settings and lab.control("price").input_value() == ""
+    lab.control("gpu").select_option("b200")
+    assert lab.settings["price"] == "7" and "$7.00 a GPU-hour" in lab.text("#answer dl")
 
 
-def test_a_bad_upload_gets_the_command_lines_message_and_the_page_goes_on(lab, cli, runs_file):
-    bad = runs_file.with_name("bad.csv")
-    bad.write_text("params,tokens\n1e8,2e9\n")
-    before = headline(lab)
-    lab.locator("[data-kind=runs]").set_input_files(bad)
-    alert = lab.get_by_role("alert")
-    assert cli("fit bad.csv").err.strip() == f"isocost: {alert.inner_text()}"
-    assert headline(lab) == before
-
-    lab.locator("[data-kind=runs]").set_input_files(runs_file)
-    alert.wait_for(state="hidden")
-    assert headline(lab) == first_paragraph(cli("plan", runs_file, "--flops 1e22"))
-    lab.get_by_role("radio", name="Fit").check()
-    assert headline(lab) == first_paragraph(cli("fit", runs_file))
-    assert lab.locator("#answer b:not(.warnings b)").count() == 0
+def test_a_budget_goes_with_a_target_and_folded_settings_show(lab, printed):
+    lab.open("budget=5k&target-loss=2.6&spot&price=2&gpu=a100&model=2048x16")
+    asked = "plan --budget 5k --target-loss 2.6 --spot --price 2 --gpu a100 --model 2048x16"
+    assert lab.headline == printed(asked)
+    shown = [lab.control(it).input_value() for it in ("budget", "target_loss", "gpu")]
+    assert shown == ["5k", "2.6", "a100"] and lab.control("spot").is_checked()
+    assert all(lab.control(it).is_visible() for it in ("budget", "target_loss", "spot"))
 
 
-def test_a_bad_setting_is_explained_until_it_is_mended(lab, cli):
-    type_in(lab, "FLOPs", "lots")
+def test_a_setting_can_be_repeated(lab, printed):
+    lab.open("budget=1k&gpu=a100&model=1024x8").get_by_label("Another value for GPU").click()
+    lab.control("gpu").last.select_option("b200")
+    assert lab.headline == printed("plan --budget 1k --gpu a100 --gpu b200 --model 1024x8")
+    lab.control("gpu").first.focus()
+    lab.control("gpu").first.select_option("")
+    assert lab.settings["gpu"] == "b200" and lab.control("gpu").count() == 1
+
+
+def test_the_address_drops_no_setting(lab, cli):
+    lab.open("target_loss=2.2&deadline=1h&gpus=8")
+    assert cli("plan --target-loss 2.2 --deadline 1h --gpus 8").status == 2
+    assert "“Deadline”" in lab.refusal and lab.control("gpus").input_value() == "8"
+    lab.open("flop=1e21&serve=1T")
+    assert "Did you mean flops?" in lab.refusal
+    lab.press("Use flops")
+    assert lab.settings == {"flops": "1e21", "serve": "1T"} and "Train" in lab.headline
+
+
+def test_back_and_forward_bring_controls_and_answer_along(lab):
+    page = lab.open("flops=1e22")
+    first = lab.headline
+    lab.control("flops").clear()
+    lab.control("flops").press_sequentially("1e20")
+    lab.control("law").select_option("hoffmann")
+    last = lab.headline
+    page.go_back()
+    assert lab.settings == {"flops": "1e20"} and "hoffmann" not in lab.text(".source")
+    page.go_back()
+    assert (lab.headline, lab.control("flops").input_value()) == (first, "1e22")
+    page.go_forward()
+    page.go_forward()
+    assert (lab.headline, lab.control("law").input_value()) == (last, "hoffmann")
+
+
+def test_a_refusal_marks_its_control_and_leads_to_it(lab, cli):
+    page = lab.open("flops=1e22")
+    lab.type("flops", "lots")
     for_the_lab = cli("plan --flops lots").err.replace("--flops", "“FLOPs, as 6ND”")
-    assert f"isocost: {lab.get_by_role('alert').inner_text()}\n" == for_the_lab
-    type_in(lab, "FLOPs", "1e21")
-    assert headline(lab) == first_paragraph(cli("plan --flops 1e21"))
-    assert lab.get_by_role("alert").is_hidden()
+    assert f"isocost: {lab.refusal}\n" == for_the_lab and lab.faulty == ["flops"]
+    page.get_by_role("alert").get_by_role("button").click()
+    page.keyboard.press("Control+A")
+    page.keyboard.type("1e21")
+    assert "Train" in lab.headline and lab.faulty == []
+    assert "Give “Unique tokens”" in lab.text("#answer") and lab.settings == {"flops": "1e21"}
 
 
-def test_the_plan_the_report_and_the_command_download(lab, cli):
-    def saved(name):
-        with lab.expect_download() as download:
-            lab.locator("#toolbar").get_by_text(name, exact=True).click()
-        return download.value.path().read_text(encoding="utf-8")
+def test_a_download_during_a_recompute_is_the_new_plan(lab, cli):
+    page, held = lab.open("flops=1e22"), []
+    page.route("**/answer?*", lambda route: held.append(route))
+    lab.control("flops").fill("1e20")
+    name, content = lab.saved("JSON")
+    assert (name, json.loads(content)) == ("plan.json", cli("plan --flops 1e20 --json").json)
+    assert lab.saved("Command") == ("plan.sh", b"isocost plan --flops 1e20\n")
+    assert page.locator("#answer.stale").count() == 1
+    held[0].continue_()
+    assert f"<h1>{lab.headline}</h1>" in lab.saved("Report")[1].decode()
 
-    assert json.loads(saved("JSON")) == cli("plan --flops 1e22 --json").json
-    assert f"<h1>{headline(lab)}</h1>" in saved("Report")
-    assert saved("Command") == "isocost plan --flops 1e22\n"
+
+def test_the_next_step_is_a_button_and_ends_in_launch_files(lab):
+    lab.open("budget=1k&model=1024x8")
+    lab.press("Set “Confidence” to 0.9")
+    assert lab.settings["confidence"] == "0.9"
+    name, content = lab.saved("Launch files")
+    assert name == "launch.zip"
+    assert json.loads(ZipFile(io.BytesIO(content)).read("config.json"))["hidden_size"] == 1024
+
+
+def test_a_pinned_plan_is_compared_with_the_next(lab):
+    page = lab.open("flops=1e20")
+    lab.press("Pin this plan")
+    lab.type("flops", "1e22")
+    page.reload()
+    rows = {it.split("\t")[0]: it.split("\t")[1:] for it in lab.text(".wide tbody").splitlines()}
+    small, large = (isocost.plan(flops=it) for it in (1e20, 1e22))
+    assert rows["“FLOPs, as 6ND”"][:2] == ["1e20", "1e22"]
+    assert rows["parameters"][2] == f"{large.params / small.params - 1:+.1%}"
+    lab.control("law").select_option("hoffmann")
+    assert "by other laws" in lab.text(".wide tbody")
+    lab.press("Unpin")
+    assert lab.settings == {"flops": "1e22", "law": "hoffmann"}
+
+
+def test_serve_answers_and_saves_numbers_under_its_own_name(lab, printed):
+    lab.open("flops=1e20")
+    lab.press("Serve")
+    lab.type("latency_ms", "20")
+    assert lab.headline == printed("serve 4096x32 --latency-ms 20")
+    name, content = lab.saved("CSV")
+    (row,) = csv.DictReader(io.StringIO(content.decode()))
+    expected = isocost.serve("4096x32", latency_ms=20).rows[0].output_tokens_per_s.value
+    assert name == "serve.csv" and float(row["output_tokens_per_s"]) == pytest.approx(expected)
+    lab.press("Plan")
+    assert lab.settings == {"flops": "1e20"}
 
 
 def test_a_chart_prints_alone(lab):
-    lab.evaluate("() => { window.print = () => (window.printed = true); }")
-    lab.locator("[data-chart=plane] [data-format=pdf]").click()
-    lab.wait_for_function("() => window.printed")
-    assert lab.pdf(prefer_css_page_size=True).count(b"/MediaBox") == 1
-    assert lab.locator("#printed").count() == 0 and lab.faults == []
+    page = lab.open("flops=1e22")
+    page.evaluate("() => { window.print = () => (window.printed = true); }")
+    page.locator("[data-chart=plane] [data-format=pdf]").click()
+    page.wait_for_function("() => window.printed")
+    assert page.pdf(prefer_css_page_size=True).count(b"/MediaBox") == 1
+    assert page.locator("#printed").count() == 0
 
 
-def test_the_examples_fit_a_phone(lab):
-    lab.set_viewport_size({"width": 360, "height": 740})
-    for view in ("Fit", "Compare shapes", "Plan"):
-        lab.get_by_role("radio", name=view).check()
-        assert settled(lab).locator(".plot svg").count() >= 3
-        assert lab.evaluate("document.documentElement.scrollWidth") == 360
-    assert lab.faults == []
-
-
-def test_an_upload_past_the_limit_is_explained(lab, tmp_path):
-    with (tmp_path / "huge.csv").open("wb") as huge:
-        huge.truncate(60_000_000)
-    lab.locator("[data-kind=runs]").set_input_files(huge.name)
-    assert "limit of 50M bytes" in lab.get_by_role("alert").inner_text()
-
-
-def test_a_file_dropped_anywhere_becomes_the_law(lab, runs_file):
-    drop = """text => {
-        const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([text], "dropped.csv"));
-        document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
-    }"""
-    lab.evaluate(drop, runs_file.read_text())
-    lab.get_by_text("isocost fit dropped.csv -o law.json && isocost plan").last.wait_for()
-    assert lab.get_by_role("checkbox", name="dropped.csv").count() == 1
-
-
-def test_a_price_stays_with_its_gpu(page, address):
-    page.goto(f"{address}/?budget=1k&gpu=b200&price=7")
-    gpu, price = page.locator("#plan-gpu"), page.locator("#plan-price")
-    first = headline(page)
-    page.get_by_label("FLOPs", exact=True).first.check()
-    page.get_by_label("Budget", exact=True).first.check()
-    assert (gpu.input_value(), price.input_value(), headline(page)) == ("b200", "7", first)
-    gpu.select_option("h100-sxm")
-    assert price.input_value() == "" and "price" not in settled(page).url
-    gpu.select_option("b200")
-    assert price.input_value() == "7"
+def test_the_views_fit_a_phone(lab):
+    lab.page.set_viewport_size({"width": 360, "height": 740})
+    page = lab.open("flops=1e22")
+    for view in ("Fit", "Compare shapes", "Serve", "Plan"):
+        lab.press(view)
+        lab.settled().locator(".plot").first.scroll_into_view_if_needed()
+        page.locator(".plot svg").first.wait_for()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360

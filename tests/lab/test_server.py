@@ -1,3 +1,4 @@
+import inspect
 import os
 import shlex
 import signal
@@ -9,14 +10,14 @@ import httpx
 import pytest
 
 import isocost
-from isocost.lab import app, questions
+from isocost.api.parameters import declared_parameters
+from isocost.lab import app, uploads
 from isocost.lab.server import listen
+from isocost.lab.views import views
 
 
-def upload(client, path, kind="runs", name=None):
-    return client.post(
-        f"/uploads/{kind}", params={"name": name or path.name}, content=path.read_bytes()
-    )
+def upload(client, path, name=None):
+    return client.post("/uploads", params={"name": name or path.name}, content=path.read_bytes())
 
 
 def test_the_command_serves_on_loopback_and_leaves_nothing_behind(runs_file, tmp_path):
@@ -55,7 +56,7 @@ def test_a_busy_or_impossible_port_is_refused(cli):
 )
 def test_other_hosts_and_origins_are_refused(client, headers):
     assert client.get("/answer?flops=1e22", headers=headers).status_code == 403
-    assert client.post("/uploads/runs", headers=headers, content=b"").status_code == 403
+    assert client.post("/uploads", headers=headers, content=b"").status_code == 403
 
 
 def test_a_tunnel_and_a_link_reach_the_page(client):
@@ -67,23 +68,58 @@ def test_a_tunnel_and_a_link_reach_the_page(client):
     )
 
 
+def parameters(view):
+    return declared_parameters(inspect.unwrap(getattr(isocost, view)))
+
+
+@pytest.mark.parametrize("view", views())
+def test_no_setting_is_a_path(client, runs_file, monkeypatch, view):
+    opened, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **how: opened.append(path) or stat(path, **how))
+    start = {"view": view, **(views()[view].start or {"curves": "example:shapes"})}
+    paths = [name for name, it in parameters(view).items() if it.takes_paths]
+    for name in [*paths, "overlay", "report"]:
+        reply = client.get("/answer", params=start | {name: runs_file.name})
+        assert reply.status_code == 400 and reply.json()["error"]
+    pinned = client.get("/answer", params={"flops": 1e20, "pin": f"flops=1e20&law={runs_file}"})
+    assert pinned.status_code == 400
+    assert [it for it in opened if runs_file.name in str(it)] == []
+
+
+def test_a_request_file_is_never_read_as_runs(client, tmp_path):
+    (tmp_path / "plan.toml").write_text(f'budget = "1k"\nexport = "{tmp_path}/out"\n')
+    sent = {"name": "plan.toml", "kind": "runs"}
+    key = client.post("/uploads", params=sent, content=Path("plan.toml").read_bytes()).json()["key"]
+    assert "holds no file" in client.get(f"/answer?law={key}&route=isoflop").json()["error"]
+
+
+@pytest.mark.parametrize("view", views())
+def test_all_that_a_command_takes_has_a_control(client, view):
+    form = client.get("/").text.split(f'<form data-view="{view}"')[1].split("</form>")[0]
+    taken = {name for name, it in parameters(view).items() if it.group != "Output"}
+    # A plan's runs are chosen as its law.
+    absent = {name for name in taken if f' name="{name}"' not in form}
+    assert absent == ({"runs"} if view == "plan" else set())
+    labels = [it.label for it in views()[view].controls.values()]
+    assert len(set(labels)) == len(labels)
+
+
 @pytest.mark.parametrize(
-    "query",
+    ("query", "said", "faulty"),
     [
-        *(f"budget=1k&{name}=FILE" for name in ("law", "overlay", "model", "runs", "shapes")),
-        *(f"budget=1k&{name}=FILE" for name in ("profile", "gpu_file", "export", "report")),
-        "view=fit&runs=FILE",
-        "view=fit&runs=example:ladder&output=FILE",
-        "view=compare&curves=FILE",
-        "view=compare&curves=example:shapes&speeds=FILE",
+        ("flops=1e20&flops=1e21", "as 1e20 and as 1e21", ["flops"]),
+        ("budget=1k&spot=perhaps", "Give yes or no", ["spot"]),
+        ("budget=1k&gpu=h1000", "h1000", ["gpu"]),
+        ("budget=1k&precision=fp9", "fp9", ["precision"]),
+        ("budget=1k&model=gpt2", "config.json", ["model"]),
+        ("budget=1k&flops=1e20", "“Dollars”", ["budget", "flops"]),
+        ("view=fit&runs=upload-gone", "add the file again", ["runs"]),
+        ("view=fit&runs=example:ladder&budget=1k", "not a setting of Fit", []),
     ],
 )
-def test_no_setting_is_a_path(client, runs_file, monkeypatch, query):
-    opened, stat = [], Path.stat
-    monkeypatch.setattr(Path, "stat", lambda path, **how: opened.append(path) or stat(path, **how))
-    reply = client.get(f"/answer?{query.replace('FILE', runs_file.name)}")
-    assert reply.status_code == 400 and reply.json()["error"]
-    assert runs_file.name not in [path.name for path in opened]
+def test_a_refusal_marks_the_faulty_controls(client, query, said, faulty):
+    reply = client.get(f"/answer?{query}").json()
+    assert said in reply["error"] and reply["faulty"] == faulty
 
 
 def test_an_upload_is_kept_under_a_plain_name(client, runs_file):
@@ -94,18 +130,14 @@ def test_an_upload_is_kept_under_a_plain_name(client, runs_file):
 
 def test_uploads_are_limited_in_size(client, runs_file, monkeypatch):
     monkeypatch.setattr(app, "MOST_UPLOAD_BYTES", 1000)
-    reply = client.post("/uploads/runs", content=iter([b"x" * 600] * 2))
+    reply = client.post("/uploads", content=iter([b"x" * 600] * 2))
     assert reply.status_code == 413 and "limit of 1k bytes" in reply.json()["error"]
 
 
 def test_uploads_are_limited_in_number(tmp_path):
-    held = questions.UploadStore(tmp_path)
-    first, *_ = (held.add("speeds", "s.csv", b"%d" % n) for n in range(questions.MOST_UPLOADS + 1))
-    with pytest.raises(isocost.InputError):
-        held.add("runs", "bad.csv", b"nothing")
-    assert len(list(tmp_path.iterdir())) == questions.MOST_UPLOADS
-    with pytest.raises(isocost.InputError, match="add the file again"):
-        held.find(first.key, "speeds")
+    held = uploads.UploadStore(tmp_path)
+    first, *_ = (held.add("s.csv", b"%d" % n, "speeds") for n in range(uploads.MOST_UPLOADS + 1))
+    assert len(list(tmp_path.iterdir())) == uploads.MOST_UPLOADS and held.get(first.key) is None
 
 
 @pytest.mark.parametrize(
@@ -114,14 +146,15 @@ def test_uploads_are_limited_in_number(tmp_path):
         "flops=5.76e23&law=hoffmann&overlay=kaplan",
         "target_loss=2.4&gpu=a100&price=1.5&deadline=2w&gpus=64&context=4096&serve=1T&unique_tokens=50B",
         "budget=20k&model=3072x28",
-        "flops=1e21&law=UPLOAD",
+        "flops=1e21&law=UPLOAD&form=chinchilla",
+        "view=serve&model=2048x16&tied&latency-ms=30",
         "view=fit&runs=UPLOAD&overlay=besiroglu",
         "view=compare&curves=example:shapes&speeds=example:speeds&compiled=no",
     ],
 )
 def test_the_command_shown_gives_the_same_answer(client, cli, runs_file, settings):
     query = settings.replace("UPLOAD", upload(client, runs_file).json()["key"])
-    for command in client.get(f"/answer?{query}").json()["command"].split(" && "):
+    for command in client.get(f"/command.sh?{query}").text.split(" && "):
         typed = cli(*map(Path, shlex.split(command)[1:]), "--json").json
     assert client.get(f"/result.json?{query}").json() | {"command": ""} == typed | {"command": ""}
     assert "isocost-lab" not in client.get(f"/report.html?{query}").text

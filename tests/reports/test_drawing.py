@@ -21,6 +21,7 @@ from isocost.reports.chart import (
     Plot,
     Rules,
     duration,
+    hline,
     vega_spec,
 )
 
@@ -106,6 +107,18 @@ def test_any_numbers_give_strict_json(points, log):
     assert json.dumps(
         vega_spec(Plot(Axis("x", log=log), Axis("y", log=log), layers), "t"), allow_nan=False
     )
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_one_interval_does_not_flatten_a_chart(log):
+    def span(*layers):
+        plot = Plot(Axis("x"), Axis("y", log=log), [Dots([1, 2, 3], [10, 11, 12]), *layers])
+        return next(it for it in vega_spec(plot, "t")["scales"] if it["name"] == "y")["domain"]
+
+    assert 12.5 < span(Rules([1, 2, 3], 9, [1, 2, 3], [12.5, 12.5, 1e6]))[1] < 25
+    assert 12 < span(Band([1, 3], 9, [1, 3], [13, 1e6]))[1] < 25
+    assert span(Rules([1, 2, 3], 2, [1, 2, 3], 40))[1] > 40
+    assert span(hline(500))[1] > 500
 
 
 def test_thinning_a_cloud_keeps_its_outlier():

@@ -115,6 +115,38 @@ def test_the_pdf_button_prints_that_chart_alone_as_vectors(open_report):
     assert page.faults == []
 
 
+def test_printed_charts_keep_text_of_8_points(open_report):
+    page = open_report("textbook")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    # A4 within margins of 1.5 cm.
+    page.add_style_tag(content="body { width: 18cm; }")
+    page.emulate_media(media="print")
+    points = page.locator(".plot svg text").evaluate_all(
+        "all => all.map(it => 0.75 * parseFloat(it.getAttribute('font-size')) * it.getCTM().a)"
+    )
+    assert len(points) > 40 and min(points) >= 8
+
+
+def test_a_report_follows_a_dark_theme_on_screen_only(open_report):
+    def lightness():
+        colour = page.evaluate("getComputedStyle(document.querySelector('.card')).backgroundColor")
+        return int(colour.removeprefix("rgb(").partition(",")[0])
+
+    page = open_report("textbook")
+    page.emulate_media(color_scheme="dark")
+    assert lightness() < 50
+    page.emulate_media(media="print")
+    assert lightness() == 255
+
+
+def test_each_view_of_a_chart_saves_under_its_own_name(open_report):
+    chart = open_report("compare").locator("[data-chart=curves]")
+    chart.get_by_label("hours").check()
+    with chart.page.expect_download() as download:
+        chart.locator("[data-format=svg]").click()
+    assert download.value.suggested_filename == "curves-hours.svg"
+
+
 def test_a_page_with_no_charts_leaves_vega_out_and_saves_its_tables(page):
     html = isocost.report(isocost.gpus()).to_html()
     page.set_content(html)

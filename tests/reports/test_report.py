@@ -92,6 +92,16 @@ def test_the_rankings_differ_and_unreadable_targets_are_hatched(results):
     assert all(it.readable == (it.loss >= hatch.x) for it in results["compare"].targets)
 
 
+def test_the_ranking_has_no_winner_where_the_headline_has_none(race):
+    curves, speeds = race
+    twins = curves.assign(loss=np.resize(curves["loss"][:180], len(curves)))
+    close = speeds.assign(tokens_per_s=[1e6, 1.002e6, 0.5e6])
+    comparison = isocost.compare(twins, speeds=close, price=3, target_loss=2.9)
+    report = isocost.report(comparison)
+    assert comparison.cheapest is None and "no winner" in report.charts["rankings"].to_svg()
+    assert [layer(report, "rankings", it.name).y[2] for it in comparison.shapes] == [0, 0, 2]
+
+
 def test_the_plan_lies_on_its_charts(results):
     plan = results["textbook"]
     report = isocost.report(plan)

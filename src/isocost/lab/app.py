@@ -1,29 +1,31 @@
 """The lab's addresses, kept from other sites that are open in the same browser."""
 
-import json
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-import isocost
 from isocost.errors import Diagnostic, IsocostError, worded_for
-from isocost.lab.questions import MOST_UPLOAD_BYTES, Kind, UploadStore, answer
-from isocost.laws.published import DEFAULT_LAW, PUBLISHED
-from isocost.messages import control_label, unknown_name
+from isocost.lab.answers import answered, lab_templates
+from isocost.lab.downloads import DOWNLOADS
+from isocost.lab.questions import Question
+from isocost.lab.uploads import MOST_UPLOAD_BYTES, TABLES, UploadStore
+from isocost.lab.views import page_config, views
 from isocost.messages import lab as messages
-from isocost.reports.report import page_script, page_style, templates
+from isocost.reports.report import page_script, page_style
 
 # Any port, since an SSH tunnel may end on another. A name that only resolves to us is refused.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.IGNORECASE)
@@ -35,7 +37,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_UPLOADS: dict[str, Kind] = {"runs": "runs", "curves": "curves", "speeds": "speeds"}
 
 
 def _refusal(headers: Headers, path: str) -> Diagnostic | None:
@@ -68,76 +69,70 @@ def _guarded(app: ASGIApp) -> ASGIApp:
     return call
 
 
-def _web(name: str) -> str:
-    return (files("isocost.lab") / "web" / name).read_text(encoding="utf-8")
+def _page(_: Request) -> Response:
+    page = lab_templates().get_template("page.html")
+    return HTMLResponse(page.render(views=views(), downloads=DOWNLOADS, config=page_config()))
 
 
-def _page(request: Request) -> Response:
-    page = templates().from_string(_web("lab.html"))
-    return HTMLResponse(
-        page.render(
-            uploads=request.state.uploads,
-            labels=control_label,
-            published=PUBLISHED,
-            default_law=DEFAULT_LAW,
-            gpus=[gpu.name for gpu in isocost.gpus().gpus],
-        )
-    )
+def _charts_script(_: Request) -> Response:
+    return Response(page_script(), media_type="text/javascript")
 
 
-def _script(_: Request) -> Response:
-    return Response(f"{page_script()}\n{_web('lab.js')}", media_type="text/javascript")
+def _report_style(_: Request) -> Response:
+    return Response(page_style(), media_type="text/css")
 
 
-def _style(_: Request) -> Response:
-    return Response(page_style() + _web("lab.css"), media_type="text/css")
+def _question(request: Request) -> Question:
+    return Question.read(request.url.query, request.state.uploads)
+
+
+def _reply(request: Request, reply: dict[str, Any], status: int) -> Response:
+    hide = request.state.uploads.without_folders
+    shown = {name: hide(it) if isinstance(it, str) else it for name, it in reply.items()}
+    return JSONResponse(shown, status)
 
 
 def _answer(request: Request) -> Response:
-    uploads: UploadStore = request.state.uploads
-    report = answer(request.query_params, uploads).report()
-    shown = {
-        "html": report.body_html(),
-        "headline": report.summary.headline,
-        "command": report.command,
-    }
-    return JSONResponse({name: uploads.without_folders(text) for name, text in shown.items()})
+    reply = answered(_question(request))
+    return _reply(request, reply, 400 if "error" in reply else 200)
 
 
-def _attachment(request: Request, text: str, suffix: str, media_type: str) -> Response:
-    name = f"{request.query_params.get('view', 'plan')}.{suffix}"
+def _download(request: Request) -> Response:
+    download, question = DOWNLOADS[request.url.path], _question(request)
+    if download.view not in (None, question.view.name):
+        raise HTTPException(404)
+    content = download.make(question)
+    if isinstance(content, str):
+        content = question.uploads.without_folders(content)
+    name = download.file_name.format(view=question.view.name)
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-    return Response(request.state.uploads.without_folders(text), 200, headers, media_type)
+    return Response(content, 200, headers, download.media_type)
 
 
-def _report_file(request: Request) -> Response:
-    report = answer(request.query_params, request.state.uploads).report()
-    return _attachment(request, report.to_html(), "html", "text/html")
+def _list_uploads(request: Request) -> Response:
+    return JSONResponse([upload.to_dict() for upload in request.state.uploads.all()])
 
 
-def _json_file(request: Request) -> Response:
-    result = answer(request.query_params, request.state.uploads).result
-    text = json.dumps(result.to_dict(), allow_nan=False, indent=1)
-    return _attachment(request, text, "json", "application/json")
-
-
-async def _upload(request: Request) -> Response:
-    kind, content = request.path_params["kind"], bytearray()
-    if kind not in _UPLOADS:
-        raise unknown_name("kind of upload", kind, _UPLOADS)
+async def _add_upload(request: Request) -> Response:
+    content = bytearray()
+    name, kind = (request.query_params.get(it, "") for it in ("name", "kind"))
     async for chunk in request.stream():
         content += chunk
         if len(content) > MOST_UPLOAD_BYTES:
             raise messages.lab_upload_too_large(MOST_UPLOAD_BYTES)
-    name = request.query_params.get("name", "")
-    item = await run_in_threadpool(request.state.uploads.add, _UPLOADS[kind], name, bytes(content))
-    return JSONResponse({"key": item.key, "kind": item.kind, "label": item.label})
+    table_kind = kind if kind in TABLES else None
+    upload = await run_in_threadpool(request.state.uploads.add, name, bytes(content), table_kind)
+    return JSONResponse(upload.to_dict())
+
+
+def _remove_upload(request: Request) -> Response:
+    request.state.uploads.remove(request.path_params["key"])
+    return JSONResponse({})
 
 
 def _refuse(request: Request, error: Exception) -> Response:
-    message = request.state.uploads.without_folders(str(error))
     status = 413 if isinstance(error, messages.UploadTooLargeError) else 400
-    return JSONResponse({"error": message}, status)
+    return _reply(request, {"error": str(error)}, status)
 
 
 @asynccontextmanager
@@ -150,12 +145,14 @@ def make_app() -> Starlette:
     return Starlette(
         routes=[
             Route("/", _page),
-            Route("/lab.js", _script),
-            Route("/lab.css", _style),
+            Route("/charts.js", _charts_script),
+            Route("/report.css", _report_style),
+            Mount("/static", StaticFiles(packages=[("isocost.lab", "static")])),
             Route("/answer", _answer),
-            Route("/report.html", _report_file),
-            Route("/result.json", _json_file),
-            Route("/uploads/{kind}", _upload, methods=["POST"]),
+            *(Route(path, _download) for path in DOWNLOADS),
+            Route("/uploads", _list_uploads),
+            Route("/uploads", _add_upload, methods=["POST"]),
+            Route("/uploads/{key}", _remove_upload, methods=["DELETE"]),
         ],
         middleware=[Middleware(_guarded)],
         exception_handlers={IsocostError: _refuse, ClientDisconnect: _refuse},

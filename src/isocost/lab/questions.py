@@ -1,197 +1,179 @@
-"""From the settings in an address, and the uploads that they name, to a call of a command.
+"""From the settings in an address, and the uploads that they name, to a command's result.
 
-Only the settings listed here are taken. None reaches a command as a path or a hub name.
+Every setting is used or refused. None reaches a command as a path or a hub name.
 """
 
-import hashlib
-import os
-import re
 import shlex
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from threading import Lock
-from typing import Any, Literal
-
-from starlette.datastructures import QueryParams
+from functools import cached_property, lru_cache
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import isocost
-from isocost.laws.fit_result import Fit
+from isocost.arguments import without_none
+from isocost.lab.controls import MODEL_SETTINGS, Control
+from isocost.lab.uploads import KEY_PREFIX, Upload, UploadStore
+from isocost.lab.views import PAGE_SETTINGS, READING, View, fit_settings, views
 from isocost.laws.law import Allocator, Law
-from isocost.laws.published import DEFAULT_LAW, PUBLISHED, load_law
+from isocost.laws.published import PUBLISHED, load_law
 from isocost.messages import lab as messages
 from isocost.messages import unknown_name
-from isocost.reports.report import Report
 from isocost.results import Result
 from isocost.shapes.models import WIDTH_BY_LAYERS
 
-Kind = Literal["runs", "law", "curves", "speeds"]
+SAVED_LAW = "law.json"
 
-MOST_UPLOAD_BYTES = 50_000_000
-MOST_UPLOADS = 20
-
-_EXAMPLES: dict[str, Kind] = {
-    "example:ladder": "runs",
-    "example:shapes": "curves",
-    "example:speeds": "speeds",
+_LONGEST_VALUE = 4000
+_RESULTS_KEPT = 16
+_YES_OR_NO = {
+    **dict.fromkeys(("", "yes", "true", "on", "1"), "yes"),
+    **dict.fromkeys(("no", "false", "off", "0"), "no"),
 }
-_LAW_STAMP = re.compile(rb'\s*\{\s*"kind":\s*"isocost-law"')
-_LONGEST_NAME = 60
-_PLAN_VALUES = (
-    *("budget", "flops", "target_loss", "deadline", "gpu", "gpus", "price", "context"),
-    *("serve", "unique_tokens", "model"),
-)
-_COMPARE_VALUES = ("target_loss", "price", "gpu", "gpus", "compiled")
-_LONGEST_VALUE = 100
-_SAVED_LAW = "law.json"
-# Dollars an hour. The example was timed on a CPU, for which no price is listed.
 _EXAMPLE_PRICE = "0.05"
+"""Dollars an hour. The example was timed on a CPU, for which no price is listed."""
 
 
 @dataclass(frozen=True)
-class Item:
-    key: str
-    """What the address calls it."""
-    kind: Kind
-    label: str
-    source: str | Path
+class Question:
+    view: View
+    settings: Mapping[str, tuple[str, ...]]
+    """As text, in the order of the address."""
+    uploads: UploadStore
+
+    @classmethod
+    def read(cls, address: str, uploads: UploadStore) -> "Question":
+        """Names may be spelt as flags are, and a switch may stand alone, as in `&spot`."""
+        pairs = parse_qsl(address, keep_blank_values=True)
+        name = dict(pairs).get("view") or "plan"
+        if name not in views():
+            raise unknown_name("view", name[:_LONGEST_VALUE], views())
+        view = views()[name]
+        settings: dict[str, tuple[str, ...]] = {}
+        for key, text in pairs:
+            name, value = key.strip("- ").lower().replace("-", "_"), text.strip()
+            if name in view.controls and view.controls[name].is_flag:
+                value = _YES_OR_NO.get(value.lower(), value)
+            if name != "view" and (value or name not in view.controls):
+                settings[name] = (*settings.get(name, ()), value)
+        return cls(view, settings, uploads)
+
+    def address(self, **changes: str | None) -> str:
+        """The query that asks this. A change to None removes a setting."""
+        view = {} if self.view.name == "plan" else {"view": self.view.name}
+        return urlencode(without_none({**view, **self.settings, **changes}), doseq=True)
+
+    def value(self, name: str | None) -> str:
+        return self.settings.get(name or "", ("",))[0]
+
+    def files(self, name: str) -> list[Upload]:
+        """The uploads that a setting names. Tables that are read together are joined by commas."""
+        keys = [key for value in self.settings.get(name, ()) for key in value.split(",")]
+        return list(filter(None, map(self.uploads.get, keys)))
 
     @cached_property
-    def fit(self) -> Fit:
-        return isocost.fit(self.source)
+    def result(self) -> Result:
+        arguments = self.arguments()
+        if self.view.name == "plan":
+            return self._plan(arguments)
+        if arguments.get("speeds") == "example:speeds":
+            if self.files("curves"):
+                raise messages.lab_example_speeds_for_own_curves()
+            arguments.setdefault("price", _EXAMPLE_PRICE)
+        return _called(self.view.name, **arguments)
 
-    @cached_property
-    def law(self) -> Law | Allocator:
-        return load_law(self.source if self.kind == "law" else self.fit)
+    def arguments(self) -> dict[str, Any]:
+        """Those of the view's command. Lists are tuples."""
+        controls = self.view.controls
+        for name, values in self.settings.items():
+            if name not in controls:
+                raise messages.lab_unknown_setting(name, self.view.title, list(controls))
+            if max(map(len, values)) > _LONGEST_VALUE:
+                raise messages.lab_value_too_long(name, _LONGEST_VALUE)
+            if len(values) > 1 and not controls[name].repeats:
+                raise messages.lab_setting_repeated(name, values)
+        for name, control in controls.items():
+            if control.is_required and name not in self.settings:
+                raise messages.lab_needs_file(name)
+        return {
+            name: _alone_or_tuple(self._typed(controls[name], value) for value in values)
+            for name, values in self.settings.items()
+            if name not in PAGE_SETTINGS
+        }
 
+    def _typed(self, control: Control, value: str) -> Any:
+        if control.is_flag:
+            if value not in control.choices:
+                raise messages.lab_not_yes_or_no(control.name, value)
+            return value == "yes"
+        if not control.files or value in control.choices:
+            return value
+        if control.name in MODEL_SETTINGS and not value.startswith(KEY_PREFIX):
+            if not WIDTH_BY_LAYERS.fullmatch(value):
+                raise messages.lab_model_is_not_a_shape(control.name, value)
+            return value
+        uploads = list(map(self.uploads.get, value.split(",")))
+        held = [it for it in uploads if it and it.kind in control.files]
+        if len(held) < len(uploads) or (len(held) > 1 and {it.kind for it in held} != {"runs"}):
+            raise messages.lab_upload_not_held(control.name, value)
+        return _alone_or_tuple(it.path for it in held)
 
-class UploadStore:
-    """Uploads lie in `folder` under names of our choosing. Past the limit, the oldest goes."""
+    def _names_runs(self, law: str) -> bool:
+        upload = self.uploads.get(law.partition(",")[0])
+        return upload.kind == "runs" if upload else law not in PUBLISHED
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._examples = {name: Item(name, kind, name, name) for name, kind in _EXAMPLES.items()}
-        self._uploads: dict[str, Item] = {}
-        self._adding = Lock()
+    @property
+    def has_runs(self) -> bool:
+        """Whether the answer rests on a table of runs."""
+        chosen = self.value(self.view.runs)
+        return bool(chosen) and self._names_runs(chosen)
 
-    def items(self, *kinds: Kind) -> list[Item]:
-        return [item for item in (self._examples | self._uploads).values() if item.kind in kinds]
+    def reading(self) -> Result:
+        """How its runs are read."""
+        arguments = self.arguments()
+        options = {name: arguments[name] for name in READING if name in arguments}
+        return _called("read_runs", files=arguments[self.view.runs or ""], **options)
 
-    def find(self, key: str, *kinds: Kind) -> Item:
-        for item in self.items(*kinds):
-            if item.key == key:
-                return item
-        raise messages.lab_upload_not_held(key, kinds)
+    def _plan(self, arguments: dict[str, Any]) -> Result:
+        """Runs are fitted apart from the plan, so that moving a slider does not fit them again."""
+        if not self.has_runs:
+            return _called("plan", **arguments)
+        runs = arguments.pop("law")
+        if "route" in arguments:
+            return _called("plan", *(runs if isinstance(runs, tuple) else [runs]), **arguments)
+        fit: Any = self.fitting().result
+        others = {name: it for name, it in arguments.items() if name not in fit_settings()}
+        plan = isocost.plan(**others, law=fit.law)
+        planning = plan.command.replace(shlex.quote("<Law>"), SAVED_LAW)
+        return replace(plan, command=f"{fit.command} -o {SAVED_LAW} && {planning}")
 
-    def add(self, kind: Kind, name: str, content: bytes) -> Item:
-        """Runs are fitted at once, so that a bad file is refused and not kept."""
-        if kind == "runs" and _LAW_STAMP.match(content):
-            kind = "law"
-        label = _plain_name(name)
-        key = f"upload-{hashlib.sha256(f'{kind}/{label}/'.encode() + content).hexdigest()[:12]}"
-        path = self._folder / key / label
-        with self._adding:
-            if key in self._uploads:
-                return self._uploads[key]
-            path.parent.mkdir(exist_ok=True)
-            item = Item(key, kind, label, path)
-            try:
-                path.write_bytes(content)
-                if kind in ("runs", "law"):
-                    _ = item.law
-            except Exception:
-                shutil.rmtree(path.parent)
-                raise
-            self._uploads[key] = item
-            if len(self._uploads) > MOST_UPLOADS:
-                shutil.rmtree(self._folder / self._uploads.pop(next(iter(self._uploads))).key)
-        return item
+    def fitting(self) -> "Question":
+        """The fit behind a plan on runs."""
+        settings = {name: it for name, it in self.settings.items() if name in fit_settings()}
+        return Question(views()["fit"], {"runs": (self.value("law"),), **settings}, self.uploads)
 
-    def without_folders(self, text: str) -> str:
-        """Messages and commands name an upload as its owner knows it."""
-        return re.sub(rf"{re.escape(f'{self._folder}{os.sep}')}upload-\w+[/\\]", "", text)
+    def overlay(self) -> list[Law | Allocator]:
+        """Each under the name that the page gives it."""
+        keys = dict.fromkeys(self.settings.get("overlay", ()))
+        return [self._other_law(key) for key in keys if key != self.value(self.view.runs)]
 
+    def _other_law(self, key: str) -> Law | Allocator:
+        source, upload = self._typed(self.view.controls["overlay"], key), self.uploads.get(key)
+        law = load_law(_called("fit", runs=source) if self._names_runs(key) else source)
+        return replace(law, name=upload.label if upload else key)
 
-def _plain_name(name: str) -> str:
-    """The last part of a file's name, with nothing that a shell, a glob or a page would act on."""
-    last = re.split(r"[/\\]", name)[-1][-_LONGEST_NAME:]
-    return re.sub(r"[^\w. -]", "_", last).strip(". -") or "upload"
-
-
-@dataclass(frozen=True)
-class Answer:
-    result: Result
-    overlay: Sequence[Law | Allocator] = ()
-
-    def report(self) -> Report:
-        return isocost.report(self.result, overlay=self.overlay)
-
-
-def _values(query: QueryParams, names: Sequence[str], others: Sequence[str]) -> dict[str, Any]:
-    """Those of `names` that are not blank. `others` are allowed too, and the caller reads them."""
-    allowed = ("view", *names, *others)
-    for name, value in query.multi_items():
-        if name not in allowed:
-            raise unknown_name("setting", name[:_LONGEST_VALUE], allowed)
-        if len(value) > _LONGEST_VALUE:
-            raise messages.lab_value_too_long(name, _LONGEST_VALUE)
-    return {name: query[name].strip() for name in names if query.get(name, "").strip()}
-
-
-def _overlay(query: QueryParams, uploads: UploadStore, shown: str) -> list[Law | Allocator]:
-    def named(key: str) -> Law | Allocator:
-        item = uploads.find(key, "runs", "law")
-        return replace(item.law, name=item.label)
-
-    keys = (key for key in dict.fromkeys(query.getlist("overlay")) if key != shown)
-    return [PUBLISHED.get(key) or named(key) for key in keys]
-
-
-def _plan(query: QueryParams, uploads: UploadStore) -> Answer:
-    values = _values(query, _PLAN_VALUES, ("law", "overlay"))
-    if "model" in values and not WIDTH_BY_LAYERS.fullmatch(values["model"]):
-        raise messages.lab_model_is_not_a_shape(values["model"])
-    key = query.get("law") or DEFAULT_LAW
-    overlay = _overlay(query, uploads, key)
-    if key in PUBLISHED:
-        return Answer(isocost.plan(**values, law=None if key == DEFAULT_LAW else key), overlay)
-    item = uploads.find(key, "runs", "law")
-    if item.kind == "law":
-        return Answer(isocost.plan(**values, law=item.source), overlay)
-    plan = isocost.plan(**values, law=item.law)
-    planning = plan.command.replace(shlex.quote("<Law>"), _SAVED_LAW)
-    command = f"{item.fit.command} -o {_SAVED_LAW} && {planning}"
-    return Answer(replace(plan, command=command), overlay)
+    def pinned(self) -> "Question | None":
+        if not self.value("pin"):
+            return None
+        return replace(Question.read(self.value("pin"), self.uploads), view=self.view)
 
 
-def _fit(query: QueryParams, uploads: UploadStore) -> Answer:
-    _values(query, (), ("runs", "overlay"))
-    item = uploads.find(query.get("runs", ""), "runs")
-    return Answer(item.fit, _overlay(query, uploads, item.key))
+def _alone_or_tuple(values: Iterable[Any]) -> Any:
+    first, *others = values
+    return (first, *others) if others else first
 
 
-def _compare(query: QueryParams, uploads: UploadStore) -> Answer:
-    values = _values(query, _COMPARE_VALUES, ("curves", "speeds"))
-    if "compiled" in values:
-        values["compiled"] = values["compiled"] == "yes"
-    if query.get("speeds"):
-        values["speeds"] = uploads.find(query["speeds"], "speeds").source
-    if query.get("speeds") == "example:speeds":
-        values.setdefault("price", _EXAMPLE_PRICE)
-    return Answer(isocost.compare(uploads.find(query.get("curves", ""), "curves").source, **values))
-
-
-_VIEWS: dict[str, Callable[[QueryParams, UploadStore], Answer]] = {
-    "plan": _plan,
-    "fit": _fit,
-    "compare": _compare,
-}
-
-
-def answer(query: QueryParams, uploads: UploadStore) -> Answer:
-    view = query.get("view", "plan")
-    if view not in _VIEWS:
-        raise unknown_name("view", view[:_LONGEST_VALUE], _VIEWS)
-    return _VIEWS[view](query, uploads)
+@lru_cache(_RESULTS_KEPT)
+def _called(command: str, /, *positional: Any, **arguments: Any) -> Any:
+    """An upload's path tells its content, so a result that is kept is never stale."""
+    return getattr(isocost, command)(*positional, **arguments)

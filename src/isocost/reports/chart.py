@@ -45,10 +45,14 @@ DASHED, DOTTED = (6, 4), (2, 3)
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, INK)
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down")
 _DASHES = ((), (8, 3), (3, 2), (10, 3, 2, 3))
+# The last three are Paul Tol's wine, olive and indigo.
+_LAW_COLOURS = (GREEN, PURPLE, ORANGE, SKY, INK, "#882255", "#999933", "#332288")
+LAW_STYLES = len(_LAW_COLOURS) * (len(_DASHES) - 1)
 _VIRIDIS = ("#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39")
 
 _HOURS_IN = {"day": HOURS_PER_DAY, "h": 1, "min": 1 / 60, "s": 1 / SECONDS_PER_HOUR}
 _MARGIN, _LEAST_SPAN = 0.05, 0.01
+_REACH, _LEAST_REACH = 1.5, 0.05
 _MOST_DOTS, _MOST_TIPS, _MOST_IN_LEGEND, _MOST_LETTERS = 1500, 400, 16, 26
 
 # Sizes in pixels.
@@ -141,6 +145,11 @@ class Axis:
     def show(self, value: float) -> str:
         return self.names[round(value)] if self.names else self.unit.show(value)
 
+    def along(self, values: FloatArray) -> FloatArray:
+        """Positions on the axis. Those that it has no place for are NaN."""
+        placed = np.where(np.isfinite(values) & ((values > 0) | (not self.log)), values, np.nan)
+        return np.log(placed) if self.log else placed
+
     def admits(self, values: FloatArray) -> NDArray[np.bool_]:
         return np.clip(values, self.low, self.high) == values
 
@@ -148,10 +157,10 @@ class Axis:
         """With both ends set: those that were not given lie a margin beyond the values."""
         if self.names:
             return replace(self, low=-0.5, high=len(self.names) - 0.5)
-        usable = np.isfinite(values) & self.admits(values) & ((values > 0) | (not self.log))
+        usable = np.isfinite(self.along(values)) & self.admits(values)
         given = [end for end in (self.low, self.high) if end is not None]
         inside = np.r_[given, values[usable]] if given or usable.any() else np.ones(1)
-        along = np.log(inside) if self.log else inside
+        along = self.along(inside)
         least = _LEAST_SPAN * (1 if self.log else np.abs(along).max() or 1)
         margin = max(_MARGIN * np.ptp(along), (least - np.ptp(along)) / 2)
         padded = np.array([along.min() - margin, along.max() + margin])
@@ -195,6 +204,12 @@ def series(index: int) -> Style:
     """The style of one of several things that have no order."""
     colour, shape = _COLOURS[index % len(_COLOURS)], _SHAPES[index % len(_SHAPES)]
     return Style(colour, shape, _DASHES[index % len(_DASHES)])
+
+
+def law_style(slot: int) -> Style:
+    """For a law that is drawn beside another. None has the blue of that one, or a plan's colour."""
+    colour, dash = _LAW_COLOURS[slot % len(_LAW_COLOURS)], _DASHES[1 + slot % (len(_DASHES) - 1)]
+    return Style(colour, _SHAPES[slot % len(_SHAPES)], dash)
 
 
 def shade(index: int, count: int) -> str:
@@ -411,11 +426,48 @@ def _coordinates(layer: Layer) -> dict[str, FloatArray]:
 
 
 def _with_ends(plot: Plot) -> Plot:
-    """Each axis spans the data that the other's limits leave in view."""
-    framed = [each for it in plot.layers if it.framed for each in _coordinates(it).values()]
-    x, y = np.concatenate([[], *framed[::2]]), np.concatenate([[], *framed[1::2]])
-    across, up = plot.y.admits(y) | np.isinf(y), plot.x.admits(x) | np.isinf(x)
-    return replace(plot, x=plot.x.spanning(x[across]), y=plot.y.spanning(y[up]))
+    """Each axis spans the data that the other's limits leave in view, and their intervals."""
+    framed = [it for it in plot.layers if it.framed]
+    intervals = list(filter(_is_interval, framed))
+    values = _in_limits([it for it in framed if not _is_interval(it)], plot)
+    ends, axes = _in_limits(intervals, plot), {}
+    for name, axis in (("x", plot.x), ("y", plot.y)):
+        rules = (_coordinates(it) for it in intervals if isinstance(it, Rules))
+        widths = [axis.along(it[f"{name}2"]) - axis.along(it[name]) for it in rules]
+        shown = _within_reach(ends[name], values[name], axis, np.concatenate([[], *widths]))
+        axes[name] = axis.spanning(np.r_[values[name], shown])
+    return replace(plot, x=axes["x"], y=axes["y"])
+
+
+def _is_interval(layer: Layer) -> bool:
+    """A rule that starts at the edge of the view is a threshold."""
+    if isinstance(layer, Rules):
+        return -np.inf not in np.r_[np.ravel(layer.x), np.ravel(layer.y)]
+    return isinstance(layer, Band)
+
+
+def _in_limits(layers: Sequence[Layer], plot: Plot) -> dict[str, FloatArray]:
+    values = [each for it in layers for each in _coordinates(it).values()]
+    x, y = np.concatenate([[], *values[::2]]), np.concatenate([[], *values[1::2]])
+    return {"x": x[plot.y.admits(y) | np.isinf(y)], "y": y[plot.x.admits(x) | np.isinf(x)]}
+
+
+def _within_reach(
+    ends: FloatArray, values: FloatArray, axis: Axis, widths: FloatArray
+) -> FloatArray:
+    """The ends of intervals, cut short where they would flatten the values.
+
+    They reach a multiple of the values' span beyond them, or of the median of several `widths`.
+    """
+    along, widths = axis.along(values[axis.admits(values)]), np.abs(widths[np.isfinite(widths)])
+    along = along[np.isfinite(along)]
+    if not len(along) or not np.ptp(along):
+        return ends
+    usual = np.quantile(widths, 0.5, method="lower") if len(widths) > 1 else 0
+    least = _LEAST_REACH * (1 if axis.log else np.abs(along).max())
+    reach = max(_REACH * max(np.ptp(along), usual), least)
+    limits = np.array([along.min() - reach, along.max() + reach])
+    return ends[np.isfinite(axis.along(ends))].clip(*(np.exp(limits) if axis.log else limits))
 
 
 def _in_view(layer: Layer, plot: Plot) -> tuple[dict[str, FloatArray], NDArray[np.intp]]:

@@ -19,9 +19,10 @@ import platformdirs
 import vl_convert
 
 from isocost.errors import InputError
-from isocost.files import FilePath, csv_rows, write_atomically, write_output
+from isocost.files import FilePath, write_atomically, write_output
 from isocost.messages import reports as messages
 from isocost.reports.chart import VEGA_CONFIG, Chart, Figure
+from isocost.reports.tables import CsvTable
 from isocost.results import BillTable, Commands, Facts, Notes, Result, Section, Summary, Table
 
 _CREDIT = "/* Vega: © University of Washington Interactive Data Lab, BSD 3-Clause licence */\n"
@@ -90,20 +91,6 @@ def _vega() -> str:
     return bundle
 
 
-@dataclass(frozen=True)
-class CsvTable(Table):
-    @classmethod
-    def of(cls, section: Table | Facts) -> "CsvTable":
-        columns = section.columns if isinstance(section, Table) else ("item", "value")
-        return cls(section.title, columns, section.rows)
-
-    def to_csv(self) -> str:
-        return csv_rows(self.columns, self.rows)
-
-    def save(self, path: FilePath) -> None:
-        write_output(path, self.to_csv())
-
-
 @dataclass(frozen=True, repr=False)
 class Report:
     """The answer and any bill, then charts, evidence, assumptions, and the command that made it."""
@@ -113,6 +100,10 @@ class Report:
     charts: Mapping[str, Chart]
     warnings: tuple[str, ...]
     command: str
+    source: str = ""
+    """The law and the files behind the answer, for a reader who did not type the command."""
+    lead: tuple[Section, ...] = ()
+    """Shown before all other sections."""
 
     @property
     def tables(self) -> dict[str, CsvTable]:
@@ -146,7 +137,10 @@ class Report:
             sections, details = sections[:leading], sections[leading:]
         return {
             "report": self,
-            "before_charts": [_card(it, is_wide=not self.summary.details) for it in sections],
+            "before_charts": [
+                *(_card(it, is_wide=True) for it in self.lead),
+                *(_card(it, is_wide=not self.summary.details) for it in sections),
+            ],
             "after_charts": [_card(it, is_wide=not isinstance(it, Facts)) for it in details],
             "slug": _slug,
         }

@@ -45,7 +45,7 @@ from isocost.shapes.shape import textbook_flops
 from isocost.units import format_count, format_dollars
 
 if TYPE_CHECKING:
-    from isocost.planning.compare.result import Bill, Comparison
+    from isocost.planning.compare.result import Comparison
     from isocost.runs.listing import RunListing
 
 _MOST_POINTS, _MOST_POINTS_A_RUN, _MOST_RUNS = 12_000, 200, 600
@@ -58,6 +58,7 @@ _MOST_GROUPS = 7
 _EARLY_SHARE = 0.02
 _SAMPLES = 150
 _NEAR_CROSSING = 0.6
+_TIE_WIDTH = 0.6
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def listing_charts(result: RunListing) -> Iterator[Chart]:
 
 def comparison_charts(result: Comparison) -> Iterator[Chart]:
     yield _curves(result)
-    yield _rankings(result.shapes)
+    yield _rankings(result)
     yield _cost_against_target(result)
     yield _bills(result)
 
@@ -192,7 +193,9 @@ def _curves_to_target(result: Comparison, axis: Axis, per_token: FloatArray) -> 
     return Plot(axis, replace(LOSS, high=top), [*layers, *crossings], label_sides=["top", "bottom"])
 
 
-def _rankings(bills: Sequence[Bill]) -> Chart:
+def _rankings(result: Comparison) -> Chart:
+    bills = result.shapes
+
     def shown(values: FloatArray, show: Callable[[float], str]) -> list[str]:
         return [show(value) if np.isfinite(value) else "unknown" for value in values]
 
@@ -202,6 +205,11 @@ def _rankings(bills: Sequence[Bill]) -> Chart:
     keys = [np.where(np.isnan(tokens), column(bills, "tokens.high"), tokens), -speed]
     keys.append(np.where(np.isnan(cost), column(bills, "cost.high"), cost))
     ranks = np.argsort(np.argsort(keys, kind="stable"), kind="stable").T
+    # Those that no other beats share the first place, side by side so that each can be seen.
+    leads = np.array([bill.name in result.contenders for bill in bills])
+    behind = leads.sum() + np.argsort(np.argsort(np.where(leads, np.inf, ranks[:, 2])))
+    ranks[:, 2] = np.where(leads, 0, behind)
+    aside = np.where(leads, _TIE_WIDTH * (leads.cumsum() - (leads.sum() + 1) / 2) / leads.sum(), 0)
     values = [
         shown(tokens, format_count),
         shown(speed, lambda it: f"{format_count(it)}/s"),
@@ -209,11 +217,11 @@ def _rankings(bills: Sequence[Bill]) -> Chart:
     ]
     layers: list[Layer] = []
     for index, (bill, labels) in enumerate(zip(bills, zip(*values, strict=True), strict=True)):
-        style = series(index)
+        style, across = series(index), [0, 1, 2 + aside[index]]
         layers += [
-            Line(range(3), ranks[index], style=style),
+            Line(across, ranks[index], style=style),
             Dots(
-                range(3),
+                across,
                 ranks[index],
                 style=replace(style, size=110),
                 name=bill.name,
@@ -221,12 +229,13 @@ def _rankings(bills: Sequence[Bill]) -> Chart:
             ),
         ]
     places = Axis("Rank", names=[f"#{rank + 1}" for rank in range(len(bills))], reverse=True)
-    criteria = Axis("", names=["fewest tokens", "fastest", "cheapest"])
+    by_cost = "cheapest" if result.cheapest else "cost: no winner"
+    criteria = Axis("", names=["fewest tokens", "fastest", by_cost])
     return Chart.of(
         "rankings",
         "Three rankings",
         "Tokens to the target, tokens a second on each GPU, and the bill that follows from both. "
-        "Ranks ignore noise: the next charts show whether the gaps are real.",
+        "Shapes whose bills cannot be told apart share the first place. Other ranks ignore noise.",
         Plot(criteria, places, layers, height=max(260, 34 * len(bills)), label_sides=["top"]),
     )
 

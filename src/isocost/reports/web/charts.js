@@ -6,12 +6,17 @@ function embed(container, spec, options) {
   return vegaEmbed(container, spec, { ...plain, ...options });
 }
 
+// In pixels. Two charts fit across A4 or Letter paper.
+const PRINTED_WIDTH = 320;
+const NEARBY = 300;
 const drawn = new Map();
 
 function shownSpec(figure) {
   const specs = JSON.parse(figure.querySelector("script").textContent);
   return specs[figure.querySelector(":checked")?.value ?? 0];
 }
+
+const fileName = (figure) => [figure.dataset.chart, figure.querySelector(":checked")?.dataset.view].filter(Boolean).join("-");
 
 function forget(figure) {
   drawn.get(figure)?.embedding.then((embedded) => embedded.finalize());
@@ -29,19 +34,25 @@ async function draw(figure, room = figure.querySelector(".plot").clientWidth) {
   await embedding;
 }
 
+// A page that is redrawn often leaves a figure until the reader scrolls near it.
+function isWanted(figure) {
+  const { top, bottom } = figure.getBoundingClientRect();
+  return !("drawsNearby" in document.body.dataset) || (bottom > -NEARBY && top < innerHeight + NEARBY);
+}
+
 // Draws the figures that are new or have changed width, and forgets those that are gone.
-async function drawCharts() {
+export async function drawCharts() {
   for (const figure of drawn.keys()) {
     if (!figure.isConnected) forget(figure);
   }
-  const figures = [...document.querySelectorAll("[data-chart]")];
+  const figures = [...document.querySelectorAll("[data-chart]")].filter(isWanted);
   const rooms = figures.map((figure) => figure.querySelector(".plot").clientWidth);
   for (const [index, figure] of figures.entries()) {
     if (drawn.get(figure)?.room !== rooms[index]) await draw(figure, rooms[index]);
   }
 }
 
-function download(name, content, type) {
+export function download(name, content, type) {
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([content], { type }));
   link.download = name;
@@ -87,9 +98,14 @@ document.addEventListener("click", ({ target }) => {
   if (csv !== undefined) download(`${name}.csv`, `\ufeff${csv}`, "text/csv");
   if (format) {
     const figure = target.closest("[data-chart]");
-    saveChart(figure.dataset.chart, shownSpec(figure), format);
+    saveChart(fileName(figure), shownSpec(figure), format);
   }
 });
 
-addEventListener("resize", drawCharts);
+// A chart that was only shrunk to fit the paper would have text too small to read.
+addEventListener("beforeprint", () => {
+  if (document.getElementById("printed")) return;
+  for (const figure of document.querySelectorAll("[data-chart]")) draw(figure, PRINTED_WIDTH);
+});
+for (const event of ["afterprint", "resize", "scroll"]) addEventListener(event, drawCharts);
 drawCharts();
