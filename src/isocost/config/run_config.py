@@ -32,6 +32,7 @@ from isocost.config.stacks import (
 from isocost.files import validate
 from isocost.messages import config as messages
 from isocost.messages import flag, unknown_name
+from isocost.shapes.models import USUAL_TOP_K
 from isocost.shapes.shape import DEFAULT_CONTEXT, Dimensions, Shape, flops_per_token, make_shape
 
 AUTO: Any = "auto"
@@ -43,7 +44,7 @@ ROTARY_BASE = 10_000
 
 _SIZE_TYPES = {
     item.name: bool if isinstance(item.default, bool) else int for item in fields(Dimensions)
-}
+} | {"expert_ffn": int}
 
 
 # Annotations that `files.validate` enforces. Pydantic's own would make every command import it.
@@ -101,7 +102,8 @@ def _parse_shape(sizes: Any) -> Any:
     for name, size in sizes.items():
         if type(size) is not _SIZE_TYPES[name]:
             raise messages.shape_size_type(name, size, is_switch=_SIZE_TYPES[name] is bool)
-    return make_shape(**sizes)
+    usual = {"top_k": USUAL_TOP_K} if sizes.get("experts", 1) > 1 else {}
+    return make_shape(**usual | sizes)
 
 
 Count = Annotated[int, Range(gt=0, le=10**18), Parsed(_parse_count)]
@@ -238,7 +240,11 @@ class Routing(_Section):
     score: Literal["sigmoid", "softmax"] = "sigmoid"
     """What turns the router's logits into scores."""
     aux_loss: Annotated[float, Range(ge=0)] = 1e-2
-    """The weight of each layer's balance loss, which is taken within each sequence."""
+    """The weight of each layer's balance loss, which is taken within each sequence.
+
+    This is Switch Transformer's weight, not DeepSeek-V3's 1e-4. Biases take thousands of steps to
+    settle, and a study's short runs end on a higher loss if they are left to do the balancing.
+    """
     bias_rate: Annotated[float, Range(ge=0)] = 1e-3
     """How far a step moves each expert's bias towards an even load. It steers the choice alone."""
 

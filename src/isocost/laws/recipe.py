@@ -22,6 +22,7 @@ from isocost.config.run_config import (
     Phase,
     Positive,
     Range,
+    Routing,
     Schedule,
     steps_for,
 )
@@ -30,7 +31,7 @@ from isocost.files import from_stored, stamped
 from isocost.laws.rates.law import STEP_LAW
 from isocost.messages import recipes as messages
 from isocost.shapes.arrays import FloatArray, Numbers
-from isocost.shapes.shape import Dimensions, round_ffn
+from isocost.shapes.shape import Dimensions, Shape, round_ffn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +56,26 @@ def usual_warmup_steps(params: int, tokens: int, batch_tokens: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertSplit:
+    """How a dense model becomes a mixture of about the same active size."""
+
+    top_k: Count
+    shared_experts: Annotated[int, Range(ge=0, le=1024)] = 0
+
+    def expert_ffn(self, dense_ffn: int) -> int:
+        """The experts that a token visits share out the dense feed-forward's width."""
+        return round_ffn(dense_ffn / (self.top_k + self.shared_experts))
+
+    def mixture(self, dense: Shape, experts: int) -> Shape:
+        """One expert is the dense model itself."""
+        if experts == 1:
+            return dense
+        ffn = self.expert_ffn(dense.ffn)
+        shared_ffn = self.shared_experts * ffn
+        return replace(dense, experts=experts, top_k=self.top_k, ffn=ffn, shared_ffn=shared_ffn)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Blocks:
     """What a study's models have in common. None is `make_shape`'s choice at each width."""
 
@@ -64,10 +85,12 @@ class Blocks:
     ffn_per_width: Annotated[float, Range(gt=0, le=64)] | None = None
     gated: bool = True
     qk_norm: bool = False
+    expert_split: ExpertSplit | None = None
+    """None if the study had no mixtures."""
 
     def features(self, width: int, given: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments of `make_shape`, under `given`. A count of heads also replaces their size."""
-        own = without_none(vars(self))
+        own = without_none(vars(self) | {"expert_split": None})
         if ratio := own.pop("ffn_per_width", None):
             own["ffn"] = round_ffn(ratio * width)
         if given.keys() & {"heads", "head_dim"}:
@@ -94,6 +117,7 @@ class Recipe:
     blocks: Blocks = field(default_factory=Blocks)
     rope_theta: Annotated[float, Range(gt=1)] = float(ROTARY_BASE)
     norm_eps: Positive = NORM_EPS
+    routing: Routing = field(default_factory=Routing)
 
     def batch_tokens(self, shape: Dimensions[Any, Any]) -> FloatArray:
         """It depends on the size alone, so that a size's runs can share a trunk."""

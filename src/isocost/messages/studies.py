@@ -38,6 +38,27 @@ def ladder_lengths_without_sizes(key: str) -> str:
 
 
 @input_error
+def ladder_experts_all_visited(experts: int, top_k: int) -> str:
+    return (
+        f"With top_k = {top_k}, a mixture needs more than {top_k} experts, not {experts}. Lower "
+        "top_k, or give 1 for a dense model."
+    )
+
+
+@input_error
+def ladder_setting_needs_experts(key: str) -> str:
+    return f"Give experts to go with {key}, as in experts = [1, 16], or drop it."
+
+
+@input_error
+def ladder_experts_misplaced(file: str, key: str) -> str:
+    return (
+        f"{file}: a ladder's [shape] has no {key}, since its experts grow with its sizes. Give "
+        "experts, top_k and shared_experts under [ladder]."
+    )
+
+
+@input_error
 def study_needs_shapes_or_ratios() -> str:
     return "Give either shapes, or block_params and ratios."
 

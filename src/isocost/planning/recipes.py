@@ -34,7 +34,7 @@ def follow_recipe(config: RunConfig, recipe: Recipe) -> RunConfig:
     if _outgrows_corpus(config, recipe, _MOST_PASSES_EXPORTED):
         data = replace(data, corpus=config.data.corpus)
     phase = replace(phase, schedule=recipe.schedule_for(params, phase))
-    config = replace(config, data=data, phases=(phase,))
+    config = replace(config, data=data, phases=(phase,), routing=recipe.routing)
     if not config.shape.config:
         config = replace(config, rope_theta=recipe.rope_theta, norm_eps=recipe.norm_eps)
     if config.optimizer.name != recipe.optimizer.name:
@@ -70,7 +70,13 @@ def _block_changes(shape: Shape, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
     except InputError:
         # The study's heads do not fit this width.
         return {name: (getattr(shape, name), it) for name, it in features.items()}
-    return {name: (getattr(shape, name), getattr(own, name)) for name in _BLOCK_SETTINGS}
+    names: tuple[str, ...] = _BLOCK_SETTINGS
+    if split := recipe.blocks.expert_split:
+        own = split.mixture(own, shape.experts if shape.experts == 1 else split.top_k + 1)
+        names += ("top_k", "shared_ffn")
+    elif shape.experts > 1:
+        names = tuple(name for name in names if name != "ffn")
+    return {name: (getattr(shape, name), getattr(own, name)) for name in names}
 
 
 def recipe_warnings(

@@ -75,7 +75,8 @@ def start_journal(folder: FilePath, header: JournalHeader) -> None:
     path = Path(folder) / JOURNAL_NAME
     earlier = path.read_bytes() if path.exists() else b""
     entries = earlier[earlier.find(b"\n") + 1 : earlier.rfind(b"\n") + 1]
-    content = {**to_json(header), "params": header.shape.total_params}
+    counts = {"params": header.shape.total_params, "active_params": header.shape.active_params}
+    content = to_json(header) | counts
     write_atomically(path, _line(stamped(_KIND, _VERSION, content)) + entries)
 
 

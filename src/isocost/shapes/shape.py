@@ -294,12 +294,13 @@ class Shape(Dimensions[int, bool]):
 
     def to_dict(self) -> dict[str, Any]:
         """The main sizes, and any other that differs from its default."""
-        kept = ("gated", "tied", "dense_ffn") if self.dense_layers else ("gated", "tied")
+        kept = {"gated": True, "tied": True, "dense_ffn": self.dense_layers}
+        kept["top_k"] = self.experts > 1
         return {
             item.name: getattr(self, item.name)
             for item in fields(self)
             if item.name != "config"
-            and (getattr(self, item.name) != item.default or item.name in kept)
+            and (getattr(self, item.name) != item.default or kept.get(item.name))
         }
 
     def describe(self) -> str:

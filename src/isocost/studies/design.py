@@ -128,6 +128,8 @@ class Rung:
     tokens: int
     isoflop_budget: float | None = None
     role: Role = "main"
+    experts: int | None = None
+    """`shape` is dense until `_with_experts`. None stands for each count in the ladder."""
 
 
 def _listed_rungs(study: Study, ladder: Ladder) -> list[Rung]:
@@ -159,10 +161,14 @@ def _further_rungs(study: Study, ladder: Ladder, shapes: list[Shape]) -> Iterato
         nearest = min(gap, key=gap.__getitem__)
         return nearest if gap[nearest] < _SAME_SIZE else shape_near(params, study.features)
 
+    def listed(run: FurtherRun, role: Role) -> Rung:
+        shape = shape_of(run.size, study.features | run.features)
+        return Rung(shape, run.tokens, role=role, experts=run.experts)
+
     columns = [Column(name, required=True) for name in ("params", "tokens")]
     for item in ladder.more:
         if isinstance(item, FurtherRun):
-            yield Rung(shape_of(item.size, study.features | item.features), item.tokens)
+            yield listed(item, "main")
             continue
         table = read_table(study.path.parent / item, columns)
         for row in table.records():
@@ -170,7 +176,16 @@ def _further_rungs(study: Study, ladder: Ladder, shapes: list[Shape]) -> Iterato
                 raise messages.further_run_incomplete(table.name, row["row"])
             yield Rung(taken_up(row["params"]), math.ceil(row["tokens"]))
     for cell in ladder.checks:
-        yield Rung(shape_of(cell.size, study.features | cell.features), cell.tokens, role="check")
+        yield listed(cell, "check")
+
+
+def _with_experts(rung: Rung, ladder: Ladder) -> Iterator[Rung]:
+    """The rung at each sparsity, lowest first. A router's FLOPs come out of an IsoFLOP budget."""
+    for experts in [rung.experts] if rung.experts else sorted(set(ladder.experts)):
+        shape, tokens = ladder.expert_split.mixture(rung.shape, experts), rung.tokens
+        if rung.isoflop_budget:
+            tokens = round(rung.isoflop_budget / textbook_flops(shape.active_params, 1))
+        yield replace(rung, shape=shape, tokens=tokens)
 
 
 def _template(study: Study, machine: Machine, rung: Rung, changes: dict[str, Any]) -> RunTemplate:
@@ -187,6 +202,8 @@ def _template(study: Study, machine: Machine, rung: Rung, changes: dict[str, Any
         steps = usual_warmup_steps(shape.active_params, rung.tokens, batch_tokens)
         schedule = {"warmup_steps": steps}
     label = size_label(shape)
+    if shape.experts > 1:
+        label = f"{shape.name}-{shape.experts}x{shape.ffn}"
     settings = {"batch": {"sequences": sequences}, "schedule": schedule} | changes
     name = f"{label}-{format_count(rung.tokens)}"
     config = study.make_config(shape, name=name, shape_name=label, tokens=rung.tokens, **settings)
@@ -256,15 +273,17 @@ def _tuning_rung(study: Study, rungs: Sequence[Rung], state: StudyState) -> Rung
 def _ladder_groups(
     study: Study, ladder: Ladder, machine: Machine, rungs: Sequence[Rung], state: StudyState
 ) -> list[SweepGroup]:
-    """One group under μP, or one for each size."""
+    """One group under μP, or one for each size. The least sparse model is the one tuned."""
     sweep, tuning = study.sweep, _tuning_rung(study, rungs, state)
     rungs = [*rungs, *_further_rungs(study, ladder, [rung.shape for rung in rungs])]
     seeds = len(ladder.seeds) if ladder.seeds else 1
-    if len(rungs) * seeds * (1 + len(ladder.unique_tokens)) > _MOST_RUNS:
+    if len(rungs) * seeds * len(ladder.experts) * (1 + len(ladder.unique_tokens)) > _MOST_RUNS:
         raise messages.study_too_large(str(study.path), _MOST_RUNS)
 
     def group(proxy: Rung, members: Sequence[Rung], **changes: Any) -> SweepGroup:
-        templates = [_template(study, machine, rung, changes) for rung in members]
+        proxy = next(_with_experts(proxy, ladder))
+        sparse = (each for rung in members for each in _with_experts(rung, ladder))
+        templates = [_template(study, machine, rung, changes) for rung in sparse]
         varied = [variant for template in templates for variant in _variants(template, ladder)]
         if sweep and sweep.warmup_steps:
             changes["schedule"] = {"warmup_steps": sweep.warmup_steps}

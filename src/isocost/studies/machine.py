@@ -83,8 +83,11 @@ class Machine:
         under ZeRO-3.
         """
         config = config.changed(device=CPU if self.is_cpu else "cuda")
-        split = config.parallelism.tp * config.parallelism.pp
-        fewest = max(self.settings.gpus_per_run, split)
+        if config.shape.experts == 1:
+            config = config.changed(ep=1)
+        layout = config.parallelism
+        split = layout.tp * layout.pp
+        fewest = max(self.settings.gpus_per_run, split, layout.ep * layout.pp)
         if fewest % split or config.phase.global_batch % (fewest // split):
             raise messages.study_batch_not_divisible(
                 config.shape_label, config.phase.global_batch, fewest, split

@@ -26,6 +26,7 @@ class StudyRun:
     role: Role
     status: TaskStatus
     params: int
+    active_params: int
     tokens: int
     own_tokens: int
     """Those that no shorter run trains for it."""

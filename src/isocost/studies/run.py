@@ -93,6 +93,7 @@ def _runs(
             role=task.role,
             status=status,
             params=config.shape.total_params,
+            active_params=config.shape.active_params,
             tokens=config.trained_tokens,
             own_tokens=own,
             flops=float(own * config.flops_per_token),

@@ -23,8 +23,10 @@ from isocost.config.run_file import (
 )
 from isocost.errors import InputError
 from isocost.files import FilePath, read_settings, validate
+from isocost.laws.recipe import ExpertSplit
 from isocost.messages import option, unknown_name
 from isocost.messages import studies as messages
+from isocost.shapes.models import USUAL_TOP_K
 from isocost.shapes.shape import DEFAULT_VOCAB, Shape
 from isocost.studies.options import StudyOptions
 from isocost.training.corpus import Corpus, open_corpus
@@ -37,6 +39,7 @@ _LADDER_COOLDOWNS = {1: 0.2, 2: 0.5}
 
 _CONFIG_KEYS = {*TOP_LEVEL_KEYS, "preset"} - {"name", "shape_name"}
 _SIZED_BY_THE_STUDY = {"width", "layers", "ffn"}
+_MIXTURE_SIZES = {"experts", "top_k", "expert_ffn", "shared_ffn", "dense_layers", "dense_ffn"}
 _WITH_NO_PRESET = {"shape": {"qk_norm": True}}
 _STAND_IN = {"tokens": 10**18, "shape": {"width": 5040 * 128, "layers": 1}}
 """Lets the shared settings be checked before any run has a size."""
@@ -122,10 +125,12 @@ class FurtherRun(Cell):
     heads: Count | None = None
     kv_heads: Count | None = None
     head_dim: Count | None = None
+    experts: Count | None = None
+    """Default: a run for each of the ladder's."""
 
     @property
     def features(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"size", "tokens"}, exclude_none=True)
+        return self.model_dump(exclude={"size", "tokens", "experts"}, exclude_none=True)
 
 
 class Ladder(SettingsTable):
@@ -138,6 +143,10 @@ class Ladder(SettingsTable):
     """Sizes that an IsoFLOP budget would train outside this range are left out of it."""
     ratios: Several[Amount] = ()
     """Width over layers, for the sizes given as a number of parameters."""
+    experts: Annotated[Several[Count], Field(min_length=1)] = (1,)
+    """Each run is trained with each of these, at the same active size. 1 is the dense model."""
+    top_k: Count = USUAL_TOP_K
+    shared_experts: Annotated[int, Field(ge=0, le=1024)] = 0
     unique_tokens: Several[Count] = ()
     """Each run is trained on the whole corpus, and again on each of these that it would repeat."""
     seeds: Seeds | None = None
@@ -157,7 +166,17 @@ class Ladder(SettingsTable):
             raise messages.ladder_lengths_given_twice(lengths)
         if lengths and not self.sizes:
             raise messages.ladder_lengths_without_sizes(lengths[0])
+        further = (it.experts for it in (*self.more, *self.checks) if isinstance(it, FurtherRun))
+        counts = [it for it in (*self.experts, *further) if it and it > 1]
+        if counts and min(counts) <= self.top_k:
+            raise messages.ladder_experts_all_visited(min(counts), self.top_k)
+        if not counts and (stray := self.model_fields_set & {"top_k", "shared_experts"}):
+            raise messages.ladder_setting_needs_experts(min(stray))
         return self
+
+    @property
+    def expert_split(self) -> ExpertSplit:
+        return ExpertSplit(top_k=self.top_k, shared_experts=self.shared_experts)
 
 
 class Comparison(SettingsTable):
@@ -353,6 +372,8 @@ def read_study(
         raise unknown_name(f"setting in {path}:", min(unknown), known)
     settings = validate(StudySettings, {k: tables[k] for k in tables.keys() - _CONFIG_KEYS}, path)
     own = _config_tables(tables, file)
+    if settings.ladder and (misplaced := _MIXTURE_SIZES & own["shape"].keys()):
+        raise messages.ladder_experts_misplaced(str(file), min(misplaced))
     own = _with_cooldown(own, version) if settings.ladder else own
     stand_in = merged(own, _STAND_IN) | {"tokens": own.get("tokens", _STAND_IN["tokens"])}
     defaults = make_run_config(stand_in, path)

@@ -56,12 +56,13 @@ def _as_it_ran(task: Task, folder: Path) -> RunConfig:
     return resolve(config, device)
 
 
-def _final_row(task: Task, run: TrainedRun, *, repeats: bool) -> Row:
+def _final_row(task: Task, run: TrainedRun, *, repeats: bool, mixtures: bool) -> Row:
     config, shape = task.config, task.config.shape
     return {
         "run": task.name,
         "shape": config.shape_label,
         "params": shape.total_params,
+        "active_params": shape.active_params if mixtures else None,
         "tokens": config.trained_tokens,
         "loss": run.final_loss,
         "diverged": run.status == "diverged" or None,
@@ -69,6 +70,7 @@ def _final_row(task: Task, run: TrainedRun, *, repeats: bool) -> Row:
         "unique_tokens": min(run.unique_tokens, config.trained_tokens) if repeats else None,
         "params_non_embedding": shape.non_embedding_params,
         **shape.to_dict(),
+        **({"experts": shape.experts, "top_k": shape.top_k} if mixtures else {}),
         "context": config.phase.context,
         "lr": config.optimizer.lr,
         "batch_tokens": config.phase.batch_tokens,
@@ -78,7 +80,8 @@ def _final_row(task: Task, run: TrainedRun, *, repeats: bool) -> Row:
 
 def _final_rows(ended: Sequence[Ended]) -> list[Row]:
     repeats = any(run.unique_tokens < run.tokens for _, run in ended)
-    return [_final_row(task, run, repeats=repeats) for task, run in ended]
+    mixtures = any(task.config.shape.experts > 1 for task, _ in ended)
+    return [_final_row(task, run, repeats=repeats, mixtures=mixtures) for task, run in ended]
 
 
 def _curve_rows(ended: Sequence[Ended], folder: Path) -> Iterator[Row]:
@@ -108,6 +111,7 @@ def _speeds_text(tasks: Sequence[Task], ended: Sequence[Ended], folder: Path) ->
         MeasuredSpeed(
             shape=task.config.shape_label,
             params=run.params,
+            active_params=task.config.shape.active_params,
             tokens_per_s=Estimate(run.tokens_per_s),
             mfu=run.mfu,
             peak_memory_gb=run.peak_memory_gb,
@@ -175,13 +179,21 @@ def check_forecasts(
             continue
         shape = task.config.shape
         unique_tokens = run.unique_tokens if run.unique_tokens < run.tokens else None
-        point = Points(law.params_of(shape), run.tokens, unique_tokens, shape.width, shape.layers)
+        point = Points(
+            law.params_of(shape) - shape.idle_params,
+            run.tokens,
+            unique_tokens,
+            shape.width,
+            shape.layers,
+            expert_sparsity=law.sparsity_of(shape),
+        )
         (forecast,) = predict_losses(law, Asked(point)).predictions
         config = task.config.changed(precision=execution_of(task, folder).precision)
         speed = calibrated.speed(config, task.gpus) if profile else None
         yield Check(
             name=task.name,
-            compute_ratio=textbook_flops(run.params, run.tokens) / law.fitted_range.flops[1],
+            compute_ratio=textbook_flops(shape.active_params, run.tokens)
+            / law.fitted_range.flops[1],
             loss=run.final_loss,
             forecast_loss=forecast.loss,
             training_seconds=run.tokens_per_s and run.tokens / run.tokens_per_s,

@@ -144,6 +144,7 @@ class ExecutionView:
 class MeasuredSpeed:
     shape: str
     params: int
+    active_params: int
     tokens_per_s: Estimate
     mfu: float | None
     peak_memory_gb: float

@@ -395,6 +395,7 @@ def _outcome(
         status=status,
         final_loss=loss,
         params=config.shape.total_params,
+        active_params=config.shape.active_params if config.shape.experts > 1 else None,
         steps=state.step,
         tokens=tokens,
         own_tokens=(state.step - state.first_step) * config.phase.batch_tokens,

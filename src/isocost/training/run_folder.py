@@ -123,6 +123,8 @@ class TrainedRun(Result):
     final_loss: float | None
     """On held-out text, in nats a token. None unless the run finished."""
     params: int
+    active_params: int | None = None
+    """Those that a token meets in a mixture. None for a dense model."""
     steps: int
     tokens: int
     """All that the model has seen, its trunk's included."""

@@ -41,6 +41,7 @@ _KINDS = [
     ("loss", r"logsoftmax|log_softmax|logsumexp|nll_loss"),
     (ELEMENTWISE, r"^triton_(poi|red|per)"),
     ("communication", r"nccl|gloo|c10d"),
+    ("routing", r"sort|topk"),
     ("attention", r"attention|flash|fmha|sdpa|cudnn|softmax"),
     ("optimizer", r"multi_tensor_apply|fused_adam|foreach"),
     ("matmul", r"gemm|nvjet|cutlass|xmma|cublas|splitk|triton_tem|mm$"),
@@ -64,7 +65,9 @@ def kernel_seconds(step: Callable[[], object], device: torch.device) -> dict[str
     for event in trace.events():
         if on_gpu and event.device_type.name == "CUDA" and not event.is_user_annotation:
             seconds[kernel_kind(event.name)] += event.time_range.elapsed_us() / 1e6
-        elif not on_gpu and re.match(r"aten::|c10d|gloo|Torch-Compiled|## Call", event.name):
+        elif not on_gpu and re.match(
+            r"aten::|isocost::|c10d|gloo|Torch-Compiled|## Call", event.name
+        ):
             seconds[kernel_kind(event.name)] += event.self_cpu_time_total / 1e6
     return dict(seconds)
 
@@ -157,6 +160,7 @@ def measure_speed(
     return MeasuredSpeed(
         shape=config.shape_label,
         params=config.shape.total_params,
+        active_params=config.shape.active_params,
         tokens_per_s=next_repeat(throughputs),
         mfu=run_mfu(config, device_name(parallel_dims), fmean(throughputs)),
         peak_memory_gb=memory_gb,

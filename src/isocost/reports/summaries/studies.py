@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from isocost.messages import option
+from isocost.reports.summaries.training import params_cell
 from isocost.results import Facts, Notes, Summary, Table
 from isocost.units import (
     SECONDS_PER_HOUR,
@@ -69,7 +70,7 @@ def _plan_table(result: StudyResult) -> Table:
     rows = [
         (
             run.name,
-            format_count(run.params),
+            params_cell(run.params, run.active_params),
             format_count(run.tokens) if run.role != "bench" else "",
             format_count(run.own_tokens) if run.role != "bench" else "",
             str(run.gpus),
@@ -87,7 +88,7 @@ def _runs_table(result: StudyResult) -> Table:
     rows = [
         (
             run.name,
-            format_count(run.params),
+            params_cell(run.params, run.active_params),
             format_count(run.tokens),
             format_scientific(run.lr) if run.lr else "",
             format_loss(run.loss) if run.loss else run.status,

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from isocost.training.run_folder import TrainedRun
 
 
+def params_cell(params: int, active_params: int) -> str:
+    active = f" ({format_count(active_params)} active)" if active_params != params else ""
+    return format_count(params) + active
+
+
 def corpus_summary(corpus: PreparedCorpus) -> Summary:
     facts = [
         ("tokenizer", corpus.tokenizer),
@@ -47,6 +52,8 @@ def trained_run_summary(run: TrainedRun) -> Summary:
         ("parameters", f"{run.params:,}"),
         ("data", f"{passes:.3g} passes over {format_count(run.unique_tokens)} tokens"),
     ]
+    if run.active_params:
+        facts.insert(1, ("active for a token", f"{run.active_params:,}"))
     if run.own_tokens != run.tokens:
         facts.append(("from the trunk", f"{format_count(run.tokens - run.own_tokens)} tokens"))
     facts += [
@@ -73,7 +80,7 @@ def benchmark_summary(benchmark: Benchmark) -> Summary:
     speeds = [
         (
             row.shape,
-            format_count(row.params),
+            params_cell(row.params, row.active_params),
             f"{row.global_batch} × {row.context}",
             row.tokens_per_s.format(),
             f"{row.mfu:.1%}" if row.mfu else "n/a",
