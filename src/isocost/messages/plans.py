@@ -312,11 +312,6 @@ def plan_batch_implausible(
 
 
 @diagnostic
-def law_is_for_dense_models() -> str:
-    return "the law is for dense models, and says nothing of a mixture of experts"
-
-
-@diagnostic
 def models_differ_in_vocab(least: int, most: int) -> str:
     return f"losses under vocabularies of {least:,} and {most:,} cannot be compared"
 

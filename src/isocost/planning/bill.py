@@ -15,6 +15,7 @@ from isocost.hardware.prediction import Speed
 from isocost.hardware.setup import Setup
 from isocost.laws.law import estimate_from
 from isocost.messages import plans as messages
+from isocost.planning.costing import CostedCandidates
 from isocost.planning.layouts import GivenLayout, fastest_speed
 from isocost.planning.loss_model import CostSamples
 from isocost.planning.overheads import EVALUATION_SHARE, Gap, Overheads, job_scale
@@ -37,6 +38,17 @@ class Bill:
     """The parts of it that any other stack must keep."""
     later: Sequence[PhaseSpeed] = ()
     """The phases after this one."""
+
+    @staticmethod
+    def of(run: CostedCandidates) -> "Bill":
+        """Of a single candidate, at the layouts that the search priced."""
+        space, gpus = run.space, int(run.candidates.gpus[0])
+        shape, cluster = space.shapes[run.shape], space.clusters[run.cluster]
+        batch = int(run.candidates.global_batch[0])
+        speed = fastest_speed(shape, space.context, gpus, batch, cluster.setup, space.layout)
+        assert speed is not None
+        later = later_speeds(shape, gpus, batch * space.context, space.later_phases, cluster.setup)
+        return Bill(cluster, shape, speed, float(run.tokens[0]), space.layout, later)
 
     @property
     def gpus(self) -> int:
@@ -165,11 +177,33 @@ class Bill:
             for it in searched
             if (it.gpu.name, it.price) == (own.gpu.name, own.price)
         }
-        if self.shape.experts == 1 and own.gpu.family != "tpu":
+        if own.gpu.family != "tpu":
             setups.setdefault(DEFAULT_STACK, on_stack(own.setup, DEFAULT_STACK))
         setups.pop(own.setup.runtime.stack, None)
         prices = [self.stack_price, *self.prices_on(setups.values(), context)]
         return tuple(sorted(prices, key=attrgetter("training_cost.value")))
+
+
+def with_serving(run: CostedCandidates, bill: Bill) -> CostSamples:
+    if not run.request.served_tokens:
+        return bill.expected
+    (dollars,), (log_sd,) = (
+        run.central.serving_dollars,
+        run.space.serving_log_sd(run.candidates.shape),
+    )
+    return replace(bill.expected, serving_dollars=float(dollars), serving_log_sd=float(log_sd))
+
+
+def cost_and_hours(
+    run: CostedCandidates, bill: Bill, target_loss: float | None
+) -> tuple[Estimate, Estimate]:
+    """Of the run as planned. For a target, their intervals are those of getting there."""
+    samples, tokens = with_serving(run, bill), bill.tokens
+    needed = tokens if target_loss is None else run.loss_samples.tokens_to_reach(target_loss)
+    return (
+        estimate_from(samples.dollars(tokens, ()), samples.dollars(needed)),
+        estimate_from(samples.hours(tokens, ()), samples.hours(needed)),
+    )
 
 
 def on_stack(setup: Setup, stack: str) -> Setup:

@@ -11,15 +11,17 @@ from isocost.hardware.setup import Setup
 from isocost.laws.published import PUBLISHED
 from isocost.laws.rates.law import MEASURED_BATCH_RATIOS
 from isocost.laws.shape_effect import LARGEST_WITH_EVIDENCE, RATIOS_WITH_EVIDENCE, pooled_gap
-from isocost.laws.variables import Points
+from isocost.laws.variables import SPARSITY, Points
+from isocost.messages import architectures, requests
 from isocost.messages import plans as messages
-from isocost.messages import requests
 from isocost.planning.bill import Bill
+from isocost.planning.costing import FEWEST_STEPS, CostedCandidates
+from isocost.planning.lattice import WIDEST_EXPERT
 from isocost.planning.loss_model import LossModel
 from isocost.planning.overheads import EVALUATION_SHARE, GPU_HOURS_PER_FAILURE
 from isocost.planning.request import DEFAULT_MOST_PASSES, ENDLESS_HOURS, Request
 from isocost.planning.result import Plan, PricedPlan
-from isocost.planning.search import FEWEST_STEPS, CostedCandidates, tolerance
+from isocost.planning.search import tolerance
 from isocost.planning.search_space import (
     EXHAUSTED_WITHIN,
     Cluster,
@@ -46,6 +48,8 @@ _SUBWORD_VOCABS = (30_000, 300_000)
 """Their tokens are taken to hold about as much text as those of a published law."""
 _SMALLEST_UNSTATED_VOCAB = 8000
 _NARROWEST_EMBEDDING = 64
+_COARSE_EXPERT = 1
+"""Over the width, as in gpt-oss. Past it, the law of Tian et al. loses a quarter of the compute."""
 _NARROW_FORMATS = ("fp8", "fp4")
 _LONGEST_FIRST_CONTEXT = 8192
 """A checkpoint whose context is not given is taken to be extended by any longer one."""
@@ -123,14 +127,12 @@ def with_embedding(space: SearchSpace) -> SearchSpace:
     if family.vocab is None and _NARROWEST_EMBEDDING * shape.vocab <= law.fitted_range.params[0]:
         family = replace(family, vocab=shape.vocab)
     if family.tied is None:
-        family = replace(family, tied=all(each.tied for each in space.shapes))
+        family = replace(family, tied=bool(space.arrays.tied.all()))
     return replace(space, loss_model=replace(loss_model, law=replace(law, family=family)))
 
 
 def _outside_the_law(loss_model: LossModel, shapes: Sequence[Shape]) -> Diagnostic | None:
     """Why the law neither gives nor ranks the losses of these models, if it does not."""
-    if any(shape.experts > 1 for shape in shapes):
-        return messages.law_is_for_dense_models()
     least, most = (pick(shape.vocab for shape in shapes) for pick in (min, max))
     if _differ(least, most):
         return messages.models_differ_in_vocab(least, most)
@@ -171,7 +173,7 @@ def continued(space: SearchSpace, request: Request) -> SearchSpace:
 
 def check_models(space: SearchSpace, request: Request) -> None:
     """Without a loss, models can still be priced: several for one length, or one for a budget."""
-    cause = _outside_the_law(space.loss_model, space.shapes)
+    cause = _outside_the_law(space.loss_model, space.shapes.trunks)
     cause = cause or _checkpoint_outside_the_law(request, space.context)
     if cause is None and request.checkpoint and request.target_loss is not None:
         reached = float(space.loss_model.loss(space.effective_size(0), 1.0))
@@ -216,7 +218,7 @@ def why_no_loss(
     space: SearchSpace, chosen: CostedCandidates, request: Request
 ) -> Diagnostic | None:
     """Why the run is priced without a loss, if it is. One that aims at a loss is refused."""
-    if outside := _outside_the_law(space.loss_model, space.shapes):
+    if outside := _outside_the_law(space.loss_model, space.shapes.trunks):
         return outside
     if outside := _checkpoint_outside_the_law(request, space.context):
         return outside
@@ -229,7 +231,7 @@ def why_no_loss(
             raise messages.no_target_at_batch(unmeasured, setting)
         return unmeasured
     tokens = float(chosen.tokens[0]) + space.loss_model.tokens_so_far
-    flops = textbook_flops(float(chosen.params[0]), tokens)
+    flops = textbook_flops(float(chosen.active_params[0]), tokens)
     cause = _too_small(space.loss_model, flops, float(chosen.loss[0]))
     sized_by_corpus = request.most_passes is not None and not space.named
     if cause and (request.target_loss is not None or sized_by_corpus):
@@ -245,6 +247,8 @@ def loss_caveats(
         yield messages.precision_effect_unknown(setup.runtime.precision)
     if knows_loss and _differ(shape.vocab, loss_model.family.vocab or DEFAULT_VOCAB):
         yield messages.vocab_effect_unknown(shape.vocab)
+    if knows_loss and shape.experts > 1 and shape.ffn > _COARSE_EXPERT * shape.width:
+        yield architectures.experts_are_coarse(shape.ffn / shape.width)
 
 
 def phase_caveats(request: Request) -> Iterator[Diagnostic]:
@@ -266,7 +270,7 @@ def run_warnings(plan: Plan) -> Iterator[Diagnostic]:
     if plan.epochs is not None and round(plan.epochs) > DEFAULT_MOST_PASSES:
         yield messages.plan_overfits_corpus(plan.epochs, DEFAULT_MOST_PASSES)
     request = plan.request
-    spent = plan.flops + SERVING_FLOPS_PER_WEIGHT * request.served_tokens * plan.params
+    spent = plan.flops + SERVING_FLOPS_PER_WEIGHT * request.served_tokens * plan.active_params
     if request.flops and request.most_passes and spent < _SPENT_SHARE * request.flops:
         cause = messages.corpus_used_up(request.most_passes, EXHAUSTED_WITHIN)
         yield messages.flops_unspent(spent, cause)
@@ -279,8 +283,11 @@ def priced_warnings(plan: PricedPlan, chosen: CostedCandidates) -> Iterator[Diag
         ratio = plan.shape.width / plan.shape.layers
         if not lowest <= ratio <= highest:
             yield messages.aspect_ratio_without_evidence(ratio, lowest, highest)
-        if plan.loss_basis["params"] > _MUCH_LARGER * plan.params:
-            yield messages.model_credited_with_embedding(plan.loss_basis["params"])
+        if chosen.size.params[0] > _MUCH_LARGER * plan.active_params:
+            yield messages.model_credited_with_embedding(float(chosen.size.params[0]))
+        most = chosen.space.loss_model.law.most_sparsity
+        if plan.sparsity > _MUCH_LARGER * most:
+            yield architectures.planned_past_sparsity(plan.sparsity, most)
     budget = plan.request.budget
     if budget and plan.request.goal == "loss" and chosen.dollars[0] < _SPENT_SHARE * budget:
         yield messages.budget_unspent(plan.cost.value, _why_unspent(plan, chosen))
@@ -312,7 +319,7 @@ def _request_warnings(plan: PricedPlan, chosen: CostedCandidates) -> Iterator[Di
 def _why_unspent(plan: PricedPlan, chosen: CostedCandidates) -> Diagnostic:
     request = plan.request
     if request.most_passes is not None:
-        if chosen.loss[0] <= chosen.space.exhausted_loss(request):
+        if chosen.loss[0] <= chosen.space.exhausted_loss(chosen.request):
             return messages.corpus_used_up(request.most_passes, EXHAUSTED_WITHIN)
         if plan.tokens + plan.training.batch_tokens > request.most_tokens:
             return messages.stopped_by_max_passes(request.most_passes)
@@ -356,7 +363,17 @@ def textbook_assumptions(
     if loss_model.law.models_shape and (usual := loss_model.family.usual_shape):
         sizes = usual.at(run.arrays()["params"])
         yield messages.assumes_width_and_layers(float(sizes["width"]), float(sizes["layers"]))
+    if request.architecture != "dense":
+        yield architectures.flops_set_no_sparsity(float(run.arrays()[SPARSITY]))
     yield messages.assumes_textbook_compute(serves=bool(request.served_tokens))
+
+
+def mixture_assumptions(space: SearchSpace, request: Request) -> Iterator[Diagnostic]:
+    """For a plan that shows the best mixture."""
+    law = space.loss_model.law
+    yield architectures.assumes_usual_mixtures(WIDEST_EXPERT, law.most_sparsity)
+    if request.architecture == "dense" and not law.has_seen_mixtures:
+        yield architectures.mixture_shown_by_borrowed_effect()
 
 
 def shape_assumption(loss_model: LossModel, shape: Shape, log_params_lost: float) -> Diagnostic:
@@ -370,7 +387,7 @@ def shape_assumption(loss_model: LossModel, shape: Shape, log_params_lost: float
         pooled_gap=gap.pooled,
         sd=gap.sd,
         largest_with_evidence=LARGEST_WITH_EVIDENCE,
-        params=shape.total_params,
+        params=shape.active_params,
         log_params_lost=log_params_lost,
         usual_ratio=loss_model.usual_ratio,
     )

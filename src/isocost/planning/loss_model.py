@@ -2,7 +2,7 @@
 
 A run of N parameters on D tokens at batch B has the loss L(N_eff, D / overhead(B / B_best)). N_eff
 is the size of the usual shape that learns as much, and the overhead is the extra tokens that a
-batch away from the best one needs. That pair is a plan's `loss_basis`.
+batch away from the best one needs. That pair, with a mixture's sparsity, is a plan's `loss_basis`.
 
 Samples combine the law's draws with independent normal errors in the shape effect and in the logs
 of speed, serving cost, and the shortfall and lost time of a real project.
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import NormalDist
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays
 from isocost.shapes.shape import DEFAULT_VOCAB
 
 _SMALLEST_USUAL_EMBEDDING = 2 * 32 * DEFAULT_VOCAB
-_BISECTIONS = 40
+_BISECTIONS, _SECANTS = 10, 4
 
 SOURCES = ("law", "speed", "shape effect", "serving cost", "shortfall", "lost time")
 
@@ -50,7 +50,9 @@ class EffectiveSize:
     """Models as the law sees them. A textbook plan has `params` alone."""
 
     params: Numbers
+    sparsity: Numbers = None
     non_embedding_params: Numbers = None
+    """Of every expert, since the best learning rate follows those."""
     width: Numbers = None
     layers: Numbers = None
     log_params_lost: Numbers = 0.0
@@ -68,6 +70,8 @@ class LossModel:
     """Those of a checkpoint that the run continues."""
     recipe: Recipe | None = None
     """That of the study behind the law, if the plan follows it."""
+    textbook_sparsity: Numbers = 1
+    """Total over active parameters, for runs that have no shape."""
 
     def __post_init__(self) -> None:
         if self.law.fitted_range.only:
@@ -103,12 +107,18 @@ class LossModel:
             params, lost = at_usual_shape(blocks, embedding, ratio, self.usual_ratio)
         return EffectiveSize(
             params=params,
-            non_embedding_params=blocks,
+            sparsity=1 + shapes.idle_params / (blocks + embedding),
+            non_embedding_params=shapes.non_embedding_params,
             width=shapes.width,
             layers=shapes.layers,
             log_params_lost=lost,
             recipe_batch_tokens=self.recipe.batch_tokens(shapes) if self.recipe else None,
         )
+
+    def textbook_size(self, active_params: Numbers, most_params: float | None) -> EffectiveSize:
+        """Loss falls with sparsity, so each is as sparse as a limit on the total allows."""
+        sparsity = np.clip((most_params or np.inf) / active_params, 1, self.textbook_sparsity)
+        return EffectiveSize(params=active_params, sparsity=sparsity)
 
     def batch_ratio(self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
         """The batch over the best batch for the run."""
@@ -133,7 +143,8 @@ class LossModel:
         if batch_tokens is not None:
             tokens = tokens / self.batch_overhead(sizes, tokens, batch_tokens)
         shape = (sizes.width, sizes.layers) if self.law.models_shape else ()
-        return Points(sizes.params, tokens + self.tokens_so_far, self.unique_tokens, *shape)
+        run = Points(sizes.params, tokens + self.tokens_so_far, self.unique_tokens, *shape)
+        return replace(run, expert_sparsity=sizes.sparsity)
 
     def loss(
         self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers = None
@@ -145,19 +156,35 @@ class LossModel:
     ) -> FloatArray:
         """Infinite where the loss is out of reach."""
         needed = self.law.tokens_for_loss(loss, self.basis(sizes, 1.0))
+        needed = np.maximum(needed - self.tokens_so_far, 1)
+        if batch_tokens is None:
+            return needed
+        log_needed = np.log(np.minimum(needed, MOST_TOKENS))
 
         def shortfall(log_tokens: FloatArray) -> FloatArray:
-            return needed - np.asarray(self.basis(sizes, np.exp(log_tokens), batch_tokens).tokens)
+            overhead = self.batch_overhead(sizes, np.exp(log_tokens), batch_tokens)
+            return np.asarray(log_needed + np.log(overhead) - log_tokens)
 
-        root = find_root(shortfall, 0.0, np.log(MOST_TOKENS), bisections=_BISECTIONS)
-        return np.where(root.exists, np.exp(root.high), np.inf)
+        ends = log_needed, np.log(MOST_TOKENS)
+        root = find_root(shortfall, *ends, bisections=_BISECTIONS, secants=_SECANTS)
+        return np.where(root.exists & np.isfinite(needed), np.exp(root.value), np.inf)
 
 
 @cache
-def _normal_draws(count: int, source: str) -> FloatArray:
+def normal_draws(count: int, source: str) -> FloatArray:
     """Evenly spaced quantiles in a fixed order of their own, so that every call agrees."""
     quantiles = [NormalDist().inv_cdf((rank + 0.5) / count) for rank in range(count)]
     return np.random.default_rng(SOURCES.index(source)).permutation(quantiles)
+
+
+class _LossParts(NamedTuple):
+    central: FloatArray
+    errors: dict[str, FloatArray]
+    """(draws, tokens), by source."""
+
+    def summed(self, sources: tuple[str, ...]) -> FloatArray:
+        losses = np.broadcast_to(self.central, self.errors["law"].shape)
+        return sum((it for source, it in self.errors.items() if source in sources), losses)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,21 +208,23 @@ class LossSamples:
         errors = 0 * central[None] if draws is None else draws.reshape(len(draws), -1) - central
         return np.tile(errors, (-(-_FEWEST_DRAWS // len(errors)), 1))
 
-    def draws(self, tokens: FloatArray, sources: tuple[str, ...], *, matched: bool) -> FloatArray:
-        """(draws, tokens)."""
+    def _parts(self, tokens: FloatArray, *, matched: bool) -> _LossParts:
         central = self._loss(self.size, tokens)
         errors = self._law_errors(self.loss_model.basis(self.size, tokens, self.batch_tokens))
         if matched and self.reference is not None:
             errors -= self._law_errors(Points(*self.reference))
             noise = (self.loss_model.law.noise or 0) * central
-            errors += _normal_draws(len(errors), "law")[:, None] * noise
+            errors += normal_draws(len(errors), "law")[:, None] * noise
         gap = pooled_gap()
         log_sd = self.size.log_params_lost * gap.sd / gap.pooled
         smaller = replace(self.size, params=self.size.params * np.exp(-log_sd))
         by_shape = self._loss(smaller, tokens) - central
-        by_shape = _normal_draws(len(errors), "shape effect")[:, None] * by_shape
-        draws = central + (errors if "law" in sources else np.zeros_like(errors))
-        return draws + by_shape if "shape effect" in sources else draws
+        by_shape = normal_draws(len(errors), "shape effect")[:, None] * by_shape
+        return _LossParts(central, {"law": errors, "shape effect": by_shape})
+
+    def draws(self, tokens: FloatArray) -> FloatArray:
+        """(draws, tokens). A row is the same draw for any model."""
+        return self._parts(tokens, matched=False).summed(SOURCES)
 
     @property
     def law_has_draws(self) -> bool:
@@ -204,32 +233,51 @@ class LossSamples:
     @cached_property
     def losses_against_target(self) -> FloatArray:
         """At the planned length."""
-        return self.draws(np.array([self.tokens]), SOURCES, matched=True)[:, 0]
+        return self._parts(np.array([self.tokens]), matched=True).summed(SOURCES)[:, 0]
+
+    @cached_property
+    def losses(self) -> FloatArray:
+        return self.draws(np.array([self.tokens]))[:, 0]
 
     @cached_property
     def loss(self) -> Estimate:
         """It has no interval where the law's source gives none."""
         central = float(self._loss(self.size, self.tokens))
-        draws = self.draws(np.array([self.tokens]), SOURCES, matched=False)[:, 0]
-        return estimate_from(central, draws) if self.law_has_draws else Estimate(central)
+        return estimate_from(central, self.losses) if self.law_has_draws else Estimate(central)
 
     def chance_of(self, target_loss: float | None) -> float | None:
         if target_loss is None or not self.law_has_draws:
             return None
         return float(np.mean(self.losses_against_target <= target_loss))
 
+    @cached_property
+    def _stretched(self) -> _LossParts:
+        return self._parts(self.tokens * np.exp(_LOG_STRETCHES), matched=True)
+
     def tokens_to_reach(self, loss: float, sources: tuple[str, ...] = SOURCES) -> FloatArray:
         """In each draw; infinite where this model would never get there."""
-        gaps = self.draws(self.tokens * np.exp(_LOG_STRETCHES), sources, matched=True) - loss
-        after = np.maximum((gaps <= 0).argmax(axis=1), 1)
-        above, below = (gaps[np.arange(len(gaps)), column] for column in (after - 1, after))
-        share = np.clip(above / np.maximum(above - below, 1e-12), 0, 1)
-        stretch = np.interp(after - 1 + share, np.arange(len(_LOG_STRETCHES)), _LOG_STRETCHES)
-        return np.where((gaps <= 0).any(axis=1), self.tokens * np.exp(stretch), np.inf)
+        return self.tokens * _first_stretch(self._stretched.summed(sources) - loss)
+
+    def compute_to_reach(self, losses: FloatArray) -> FloatArray:
+        """Over this run's, for each draw's own loss, if parameters and tokens grew alike."""
+        growth = np.exp(_LOG_STRETCHES / 2)
+        tokens = self.loss_model.basis(self.size, self.tokens, self.batch_tokens).tokens
+        size = replace(self.size, params=self.size.params * growth)
+        grown = replace(self, size=size, batch_tokens=None).draws(np.multiply(tokens, growth))
+        return _first_stretch(grown - losses[:, None])
+
+
+def _first_stretch(gaps: FloatArray) -> FloatArray:
+    """Where each row of (draws, `_LOG_STRETCHES`) falls to zero; infinite where it never does."""
+    after = np.maximum((gaps <= 0).argmax(axis=1), 1)
+    above, below = (gaps[np.arange(len(gaps)), column] for column in (after - 1, after))
+    share = np.clip(above / np.maximum(above - below, 1e-12), 0, 1)
+    stretch = np.interp(after - 1 + share, np.arange(len(_LOG_STRETCHES)), _LOG_STRETCHES)
+    return np.where((gaps <= 0).any(axis=1), np.exp(stretch), np.inf)
 
 
 def _log_normal(log_sd: float, tokens: Numbers, source: str) -> FloatArray:
-    return np.exp(log_sd * _normal_draws(max(np.size(tokens), _FEWEST_DRAWS), source))
+    return np.exp(log_sd * normal_draws(max(np.size(tokens), _FEWEST_DRAWS), source))
 
 
 @dataclass(frozen=True, kw_only=True)

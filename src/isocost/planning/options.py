@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict, get_args
 
 from isocost.arguments import Quantity, given, option_group, parse_count, parse_optional, pick
 from isocost.config.stacks import DEFAULT_STACK, StackName
@@ -14,16 +14,30 @@ from isocost.hardware.profile import load_profile
 from isocost.hardware.serving import ServingOptions, make_traffic
 from isocost.hardware.setup import DEFAULT_GPU, ClusterOptions, Setup, make_setup
 from isocost.laws.forms import AnyForm, FormName
+from isocost.laws.law import Allocator, Law
 from isocost.laws.published import LawSource
 from isocost.laws.recipe import Recipe
 from isocost.laws.variables import Counting
-from isocost.messages import option
+from isocost.messages import architectures, option, unknown_name
 from isocost.messages import plans as messages
 from isocost.planning.checks import check_context, check_price, check_traffic, continued
+from isocost.planning.lattice import (
+    MIXTURE_SIZES,
+    ShapeTable,
+    shape_lattice,
+    usual_shape,
+    with_mixtures,
+)
 from isocost.planning.loss_model import LossModel
 from isocost.planning.overheads import SPOT_NODE_HOURS
-from isocost.planning.request import GoalOptions, Request, TextbookGoalOptions, at_context
-from isocost.planning.search_space import USUAL_CONTEXT, Cluster, SearchSpace, shape_lattice
+from isocost.planning.request import (
+    Architecture,
+    GoalOptions,
+    Request,
+    TextbookGoalOptions,
+    at_context,
+)
+from isocost.planning.search_space import USUAL_CONTEXT, Cluster, SearchSpace
 from isocost.runs.options import ReadOptions
 from isocost.shapes.models import (
     WIDTH_BY_LAYERS,
@@ -52,7 +66,7 @@ _EITHER_OR = (
 )
 _SPOT = {"spot", "spot_hours"}
 _OF_A_GPU = {"price", "gpus_per_node", "internode_gbps_per_node"}
-_OF_A_WIDTH = {"ffn", "heads", "kv_heads"}
+_OF_A_WIDTH = {"ffn", "heads", "kv_heads", "expert_ffn", "shared_ffn"}
 
 
 @option_group("Hardware")
@@ -90,6 +104,15 @@ class ModelOptions(_CandidateModelOptions, ShapeOptions, total=False):
     """The models to choose among. Left out, the plan searches over shapes."""
 
 
+@option_group("Model")
+class _ArchitectureOptions(TypedDict, total=False):
+    architecture: Annotated[
+        Architecture | None,
+        "Plan a dense model, a mixture of experts, or whichever is better. Default: any with no "
+        "law or one that has seen mixtures, and otherwise dense.",
+    ]
+
+
 @option_group("Law")
 class LawOptions(TypedDict, total=False):
     """The law to plan by, or how to fit one to runs."""
@@ -116,40 +139,80 @@ class SearchSpaceOptions(
     """Any of these makes a plan a priced one."""
 
 
-class TextbookOptions(TextbookGoalOptions, LawOptions, ReadOptions, total=False):
+class TextbookOptions(
+    TextbookGoalOptions, _ArchitectureOptions, LawOptions, ReadOptions, total=False
+):
     """With only these, a plan is in FLOPs."""
 
 
-class PlanOptions(GoalOptions, SearchSpaceOptions, LawOptions, ReadOptions, total=False):
+class PlanOptions(
+    GoalOptions, SearchSpaceOptions, _ArchitectureOptions, LawOptions, ReadOptions, total=False
+):
     export: Annotated[FilePath | None, "A folder for the model's config and launch files."]
 
 
 # The search space
 
 
-def make_search_space(
-    loss_model: LossModel, options: SearchSpaceOptions, request: Request
-) -> SearchSpace:
+def _mixture_sizes(options: SearchSpaceOptions) -> dict[str, Any]:
+    """Those that were given, if they describe a mixture."""
+    sizes = {name: it for name, it in given(options).items() if name in MIXTURE_SIZES}
+    return {} if sizes.get("experts") == 1 else sizes
+
+
+def chosen_architecture(
+    options: PlanOptions, law: Law | Allocator, *, given_law: bool
+) -> Architecture:
+    """The one that was asked for, or that other options imply, or the default."""
+    asked, sizes = options.get("architecture"), _mixture_sizes(options)
+    if asked not in (None, *get_args(Architecture)):
+        raise unknown_name("architecture", str(asked), get_args(Architecture))
+    if asked == "dense" and sizes:
+        raise architectures.dense_plan_with_experts(next(iter(sizes)))
+    if isinstance(law, Allocator):
+        if asked == "moe" or sizes:
+            raise architectures.rule_cannot_size_mixture(law.name)
+        return "dense"
+    if asked is not None:
+        return asked
+    if _named_models(options):
+        return "any"
+    if sizes:
+        return "moe"
+    is_dense = options.get("experts") == 1 or options.get("ffn") is not None
+    return "dense" if is_dense or (given_law and not law.has_seen_mixtures) else "any"
+
+
+def make_search_space(loss_model: LossModel, options: PlanOptions, request: Request) -> SearchSpace:
     family, serving, context = (
         loss_model.family,
         pick(ServingOptions, options),
         options.get("context"),
     )
     sizes: Any = {"vocab": family.vocab, "tied": family.tied} | given(pick(ShapeOptions, options))
-    named = _named_shapes(options, sizes, loss_model.recipe)
+    named = bool(_named_models(options))
+    if named:
+        shapes = _named_shapes(options, sizes, loss_model, request)
+    else:
+        shapes = shape_lattice(loss_model, shape_features(**sizes))
     # Serving in dollars cannot be added to training in GPU-hours.
     serves_apart = serving.get("serving_gpu") or serving.get("serving_price")
     space = SearchSpace(
-        shapes=named or shape_lattice(family, shape_features(**sizes), loss_model.blocks),
-        named=bool(named),
-        clusters=_clusters(options, named, needs_price=bool(serves_apart) or not request.owns_gpus),
+        shapes=shapes,
+        named=named,
+        clusters=_clusters(options, needs_price=bool(serves_apart) or not request.owns_gpus),
         loss_model=loss_model,
         context=family.context or USUAL_CONTEXT
         if context is None
         else parse_count(context, option("context")),
         traffic=make_traffic(options.get("gpu_file"), **serving),
         limits_serving=any(serving.get(name) is not None for name in SERVING_LIMITS),
+        holds_reserve=request.confidence > 0.5,
     )
+    if not space.architectures(request):
+        if named:
+            raise architectures.no_model_of_architecture(request.architecture)
+        raise architectures.sizes_suit_no_mixture(given(pick(ShapeOptions, options)))
     check_context(space)
     check_traffic(space.traffic)
     later_phases = at_context(request, space.context).phases[1:]
@@ -172,9 +235,7 @@ def _gpus_and_prices(options: SearchSpaceOptions) -> list[tuple[Any, Any]]:
     return list(zip(names, prices, strict=True))
 
 
-def _clusters(
-    options: SearchSpaceOptions, named: Sequence[Shape], *, needs_price: bool
-) -> list[Cluster]:
+def _clusters(options: SearchSpaceOptions, *, needs_price: bool) -> list[Cluster]:
     names, prices = zip(*_gpus_and_prices(options), strict=True)
     spot_hours = parse_optional(options.get("spot_hours"), option("spot_hours"))
     spot_hours = spot_hours or (SPOT_NODE_HOURS if options.get("spot") else None)
@@ -183,10 +244,9 @@ def _clusters(
     goodput = parse_optional(options.get("goodput"), option("goodput"))
     if goodput is not None and not _LEAST_GOODPUT <= goodput <= 1:
         raise messages.goodput_out_of_range(goodput, _LEAST_GOODPUT)
-    has_experts = any(shape.experts > 1 for shape in named)
     clusters = []
     for name, typed in zip(names, prices, strict=True):
-        setups = _setups(name, pick(ClusterOptions, options), has_experts=has_experts)
+        setups = _setups(name, pick(ClusterOptions, options))
         gpu = setups[0].gpu
         if price := parse_optional(typed, option("price")):
             check_price(price, gpu)
@@ -199,18 +259,16 @@ def _clusters(
     return [replace(each, price=1.0, is_priced=False) for each in clusters]
 
 
-def _setups(gpu: str | None, settings: Any, *, has_experts: bool) -> list[Setup]:
+def _setups(gpu: str | None, settings: Any) -> list[Setup]:
     """One for each stack to search. The user, the device or a profile may settle it."""
     usual = make_setup(gpu=gpu, **settings)
-    on_cpu = usual.gpu.family == "cpu" and not has_experts
+    on_cpu = usual.gpu.family == "cpu"
     if settings.get("stack") is not None or usual.runtime.stack != DEFAULT_STACK or on_cpu:
         return [usual]
-    # Our own trainer has no experts.
-    stacks = [it for it in SEARCHED_STACKS if it != DEFAULT_STACK or not has_experts]
     settings = settings | {"profile": usual.profile}
     setups = [
         usual if it == DEFAULT_STACK else make_setup(gpu=gpu, **settings | {"stack": it})
-        for it in stacks
+        for it in SEARCHED_STACKS
     ]
     if usual.profile is None or not usual.is_calibrated:
         return setups
@@ -240,19 +298,32 @@ def _sized_shape(model: Model, sizes: ShapeOptions, recipe: Recipe | None) -> Sh
     return shape
 
 
+def _as_searched(model: Model, sizes: ShapeOptions, loss_model: LossModel) -> Shape | None:
+    """A bare WIDTHxLAYERS in the search's own proportions, so that a plan's can be typed back."""
+    match = WIDTH_BY_LAYERS.fullmatch(str(model))
+    if not match or match[3] or sizes.keys() & {"ffn", *MIXTURE_SIZES}:
+        return None
+    plain = _sized_shape(model, sizes, loss_model.recipe)
+    return usual_shape(plain.width, plain.layers, shape_features(**sizes), loss_model.blocks)
+
+
 def _named_shapes(
-    options: SearchSpaceOptions, sizes: ShapeOptions, recipe: Recipe | None
-) -> list[Shape]:
+    options: PlanOptions, sizes: ShapeOptions, loss_model: LossModel, request: Request
+) -> ShapeTable:
+    """Where the plan chooses the length, it also fills in what WIDTHxLAYERS leaves open."""
     if options.get("model") is not None and options.get("shapes"):
         raise messages.plan_models_given_twice()
-    typed = pick(ShapeOptions, options)
-    shapes = [
-        _sized_shape(model, sizes, recipe)
-        if WIDTH_BY_LAYERS.fullmatch(str(model))
-        else _config_shape(model, typed)
-        for model in _named_models(options)
-    ]
-    return list(dict.fromkeys(shapes))
+    is_open = request.tokens is None and request.checkpoint is None
+    shapes: dict[Shape, bool] = {}
+    for model in _named_models(options):
+        if is_open and (shape := _as_searched(model, sizes, loss_model)):
+            shapes[shape] = options.get("architecture") in ("moe", "any")
+        elif WIDTH_BY_LAYERS.fullmatch(str(model)):
+            shapes[_sized_shape(model, sizes, loss_model.recipe)] = False
+        else:
+            shapes[_config_shape(model, pick(ShapeOptions, options))] = False
+    routed = [index for index, takes_experts in enumerate(shapes.values()) if takes_experts]
+    return with_mixtures(list(shapes), routed, {}, loss_model.law.most_sparsity)
 
 
 # Overriding a file's settings
@@ -283,6 +354,10 @@ def _stale(old: Any, new: Any) -> set[str]:
         stale |= NEED_RUNS
     if _SPOT & given(new).keys() and not _SPOT & given(old).keys():
         stale.add("price")
+    if new.get("architecture") == "dense":
+        stale |= set(MIXTURE_SIZES)
+    elif _mixture_sizes(new) and old.get("architecture") == "dense":
+        stale.add("architecture")
     before, after = _named_models(old), _named_models(new)
     if after and not all(WIDTH_BY_LAYERS.fullmatch(str(model)) for model in after):
         stale |= ShapeOptions.__annotations__.keys()

@@ -1,13 +1,14 @@
 """From options to a plan. Start reading here.
 
     options -> Request, LossModel     `request`, `loss_model`
-            -> SearchSpace            `options`, `search_space`
-            -> the chosen candidate   `selection`, `search`
+            -> SearchSpace            `options`, `lattice`, `search_space`
+            -> the chosen candidate   `selection`, `search`, `costing`
+            -> what it is set beside  `architectures`, `alternatives`, `regret`
             -> PricedPlan             its `bill`, intervals, config and assumptions (`checks`)
             -> launch files           `exports`
 
 A request that needs no GPU goes to `textbook` after the first step. `layouts` and `phases` narrow
-and extend the search space, and `regret` weighs the choice against the best one.
+and extend the search space.
 """
 
 import shlex
@@ -29,11 +30,13 @@ from isocost.laws.law import Allocator, Law, best_size, estimate_from, require_b
 from isocost.laws.published import DEFAULT_LAW, load_law
 from isocost.laws.rates.law import STEP_LAW, LearningRateLaw
 from isocost.laws.shape_effect import with_usual_shape
-from isocost.laws.variables import Points, count_params
+from isocost.laws.variables import SPARSITY, Points, count_params
 from isocost.messages import flag, requests
 from isocost.messages import plans as messages
 from isocost.messages.recipes import law_has_no_recipe, recipe_set_aside
-from isocost.planning.bill import Bill
+from isocost.planning.alternatives import best_for_same_loss, find_alternatives
+from isocost.planning.architectures import compare_architectures
+from isocost.planning.bill import Bill, cost_and_hours, with_serving
 from isocost.planning.checks import (
     basis_assumptions,
     bill_assumptions,
@@ -44,6 +47,7 @@ from isocost.planning.checks import (
     cluster_assumptions,
     law_assumptions,
     loss_caveats,
+    mixture_assumptions,
     phase_caveats,
     priced_warnings,
     run_warnings,
@@ -51,31 +55,38 @@ from isocost.planning.checks import (
     why_no_loss,
     with_embedding,
 )
+from isocost.planning.costing import CostedCandidates
 from isocost.planning.exports.folder import export_plan
 from isocost.planning.exports.launch import CORPUS_TO_SET, as_priced, model_settings
-from isocost.planning.layouts import fastest_speed
 from isocost.planning.loss_model import SOURCES, CostSamples, LossModel, LossSamples
 from isocost.planning.options import (
     NEED_RUNS,
     SERVING_LIMITS,
     PlanOptions,
     SearchSpaceOptions,
+    chosen_architecture,
     make_search_space,
 )
-from isocost.planning.phases import PhaseSpeed, later_speeds, read_phases
+from isocost.planning.phases import PhaseSpeed, read_phases
 from isocost.planning.recipes import (
     follow_recipe,
     recipe_source,
     recipe_warnings,
     with_recipe_defaults,
 )
-from isocost.planning.regret import best_for_same_loss, budget_regret
+from isocost.planning.regret import budget_regret
 from isocost.planning.request import Request, RequestOptions, at_context, make_request
 from isocost.planning.result import Alternatives, PhasePrice, Plan, PricedPlan, TrainingView
-from isocost.planning.search import TOLERANCE, CostedCandidates
+from isocost.planning.search import TOLERANCE
 from isocost.planning.search_space import SearchSpace
-from isocost.planning.selection import find_alternatives, loss_samples, select
-from isocost.planning.textbook import flops_for_rule, iso_loss_curve, rule_plan, textbook_plan
+from isocost.planning.selection import select
+from isocost.planning.textbook import (
+    best_active_size,
+    flops_for_rule,
+    iso_loss_curve,
+    rule_plan,
+    textbook_plan,
+)
 from isocost.runs.options import ReadOptions, TableSource
 from isocost.shapes.shape import Shape, make_shape, textbook_flops
 
@@ -92,6 +103,8 @@ def make_plan(runs: list[TableSource], options: PlanOptions) -> Plan:
     options, phases = read_phases(options)
     request = replace(make_request(**pick(RequestOptions, options)), phases=phases)
     law, lr_law, notes = _read_law(runs, options)
+    architecture = chosen_architecture(options, law, given_law=bool(runs or options.get("law")))
+    request = replace(request, architecture=architecture)
     plan = _answer(law, lr_law, request, options)
     warnings = (*law.warnings, *run_warnings(plan), *plan.warnings)
     return replace(plan, warnings=warnings, assumptions=(*plan.assumptions, *notes))
@@ -123,6 +136,8 @@ def _answer(
     if rule is None:
         request = _with_target(request, loss_model.law)
     if not on_gpus:
+        sparsity = {"dense": 1, "any": 1, "moe": law.most_sparsity}[request.architecture]
+        loss_model = replace(loss_model, textbook_sparsity=sparsity)
         return check_textbook(textbook_plan(loss_model, request), loss_model)
     options = with_recipe_defaults(options, recipe) if recipe else options
     space = make_search_space(loss_model, options, request)
@@ -199,26 +214,19 @@ def _priced_plan(
     check_run(chosen, request)
     unmodelled = None if rule else why_no_loss(space, chosen, request)
     knows_loss = rule is None and unmodelled is None
-    space, candidates = chosen.space, chosen.candidates
-    shape, cluster = space.shapes[candidates.shape[0]], space.clusters[candidates.cluster[0]]
-    gpus, tokens = int(candidates.gpus[0]), float(chosen.tokens[0])
-    global_batch = int(candidates.global_batch[0])
-    speed = fastest_speed(shape, space.context, gpus, global_batch, cluster.setup, space.layout)
-    assert speed is not None
-    batch_tokens = global_batch * space.context
-    later = later_speeds(shape, gpus, batch_tokens, space.later_phases, cluster.setup)
-    bill = Bill(cluster, shape, speed, tokens, space.layout, later)
+    space, bill = chosen.space, Bill.of(chosen)
+    shape, cluster, speed, later = bill.shape, bill.cluster, bill.speed, bill.later
+    gpus, tokens = bill.gpus, bill.tokens
     config = _planned_config(
         chosen, shape, cluster.setup, speed, float(bill.overheads.checkpoint_hours_apart)
     )
     whole_run = replace(config, phases=(config.phase, *map(_later_phase, later)))
-    samples = loss_samples(chosen)
     if rule:
         about_loss = _by_rule(rule, shape, tokens)
     elif unmodelled:
         about_loss = _without_loss(space.loss_model, shape, tokens)
     else:
-        about_loss = _by_law(request, samples, shape)
+        about_loss = _by_law(request, chosen.loss_samples, shape)
     notes = [messages.loss_not_modelled(unmodelled)] if unmodelled else []
     notes += phase_caveats(request) if about_loss["loss"] else ()
     notes += loss_caveats(stated, shape, cluster.setup, knows_loss=knows_loss)
@@ -230,21 +238,24 @@ def _priced_plan(
     about_loss["assumptions"] += tuple(bill_assumptions(bill, space.clusters))
     serving = None
     if request.served_tokens or space.limits_serving:
-        by_cluster = space.serving_dollars_by_cluster[:, candidates.shape[0]]
-        server = space.clusters[int(by_cluster.argmin())]
+        server = space.clusters[space.serving(chosen.candidates.shape).cluster[0]]
         serving = serve(shape, space.traffic, server.gpu, server.serving_price)
         about_loss["assumptions"] += serving.assumptions
-    alternatives = find_alternatives(search, chosen, knows_loss=knows_loss)
-    has_rivals = knows_loss and request.checkpoint is None
-    is_named = has_rivals and search.space.named
-    is_spending = has_rivals and request.goal == "loss" and request.flops is None
+    compared = None
+    if knows_loss and request.checkpoint is None:
+        compared = compare_architectures(search, chosen, request)
+        about_loss["assumptions"] += tuple(mixture_assumptions(space, request))
+    alternatives = find_alternatives(search, chosen, compared, knows_loss=knows_loss)
+    is_named = compared is not None and space.named
+    is_spending = compared is not None and request.goal == "loss" and request.flops is None
     plan = PricedPlan(
         params=shape.total_params,
+        active_params=shape.active_params,
         tokens=tokens,
         epochs=request.epochs(tokens),
         sizes_within_2_percent=None
         if search.space.named
-        else _near_the_best(alternatives, shape.total_params),
+        else _near_the_best(alternatives, shape.active_params),
         request=request,
         shape=shape,
         context=space.context,
@@ -267,8 +278,11 @@ def _priced_plan(
         cost_unit="dollars" if cluster.is_priced else "GPU-hours",
         gpu_hours=bill.hours.scaled(gpus),
         phases=_phase_prices(bill, request, knows_loss=about_loss["loss"] is not None),
-        regret=budget_regret(search, chosen) if is_spending else None,
-        best_for_same_loss=best_for_same_loss(chosen) if is_named else None,
+        regret=budget_regret(search, chosen, request.architecture) if is_spending else None,
+        best_for_same_loss=best_for_same_loss(chosen, alternatives) if is_named else None,
+        best_dense=compared.best_model("dense") if compared else None,
+        best_moe=compared.best_model("moe") if compared else None,
+        moe_saving=compared.saving if compared else None,
         training=_training_view(config, chosen),
         serving=serving,
         alternatives=alternatives,
@@ -282,7 +296,7 @@ def _priced_plan(
         speed=speed,
         setup=cluster.setup,
         **about_loss,
-        **_figures(chosen, bill.expected, request, samples if knows_loss else None),
+        **_figures(chosen, bill, request, knows_loss=knows_loss),
     )
     return replace(plan, warnings=(*notes, *cluster.setup.warnings, *priced_warnings(plan, chosen)))
 
@@ -324,36 +338,34 @@ def _cost_by_assumption(
 
 
 def _figures(
-    plan: CostedCandidates, bill: CostSamples, request: Request, samples: LossSamples | None
+    plan: CostedCandidates, bill: Bill, request: Request, *, knows_loss: bool
 ) -> dict[str, Any]:
-    """The plan's figures in hours and dollars. `samples` is None where no law gives the loss."""
-    central = replace(plan, request=replace(plan.request, confidence=0.5))
-    if request.served_tokens:
-        log_sd = float(plan.space.serving_log_sd[plan.candidates.shape[0]])
-        bill = replace(
-            bill, serving_dollars=float(central.serving_dollars[0]), serving_log_sd=log_sd
-        )
-    tokens = float(plan.tokens[0])
-    hours, cost = bill.hours(tokens, ()), bill.dollars(tokens, ())
-    needed: Any = tokens
-    if samples is not None and request.target_loss is not None:
-        needed = samples.tokens_to_reach(request.target_loss)
+    """The plan's figures in hours and dollars."""
+    costs, tokens, samples = with_serving(plan, bill), bill.tokens, plan.loss_samples
+    cost, hours = cost_and_hours(plan, bill, request.target_loss if knows_loss else None)
     figures = {
-        "cost": estimate_from(cost, bill.dollars(needed)),
-        "hours": estimate_from(hours, bill.hours(needed)),
-        "training_cost": estimate_from(bill.training(tokens, ()), bill.training(tokens)),
-        "serving_cost": estimate_from(bill.serving_dollars, bill.serving(tokens)),
-        "chance_of_budget": request.budget and np.mean(bill.dollars(tokens) <= request.budget),
+        "cost": cost,
+        "hours": hours,
+        "training_cost": estimate_from(costs.training(tokens, ()), costs.training(tokens)),
+        "serving_cost": estimate_from(costs.serving_dollars, costs.serving(tokens)),
+        "chance_of_budget": request.budget and np.mean(costs.dollars(tokens) <= request.budget),
         "chance_of_deadline": request.deadline_hours
-        and np.mean(bill.hours(tokens) <= request.most_hours),
+        and np.mean(costs.hours(tokens) <= request.most_hours),
     }
-    if samples is None:
+    if not knows_loss:
         return figures | {"cost_to_reach_loss": None, "cost_by_assumption": {}}
-    to_reach = bill.dollars(samples.tokens_to_reach(samples.loss.value))
+    to_reach = costs.dollars(samples.tokens_to_reach(samples.loss.value))
     return figures | {
-        "cost_to_reach_loss": estimate_from(cost, to_reach),
-        "cost_by_assumption": _cost_by_assumption(samples, bill, cost),
+        "cost_to_reach_loss": estimate_from(cost.value, to_reach),
+        "cost_by_assumption": _cost_by_assumption(samples, costs, cost.value),
     }
+
+
+def _as_predict_takes(basis: Points) -> dict[str, float]:
+    run = {name: float(value) for name, value in basis.arrays().items()}
+    if (sparsity := run.pop(SPARSITY)) == 1:
+        return run
+    return run | {"params": sparsity * run["params"], "active_params": run["params"]}
 
 
 def _by_law(request: Request, samples: LossSamples, shape: Shape) -> dict[str, Any]:
@@ -361,20 +373,23 @@ def _by_law(request: Request, samples: LossSamples, shape: Shape) -> dict[str, A
     params = loss_model.law.params_of(shape) - shape.idle_params
     basis = loss_model.basis(samples.size, tokens, samples.batch_tokens)
     lost, in_all = float(samples.size.log_params_lost), tokens + loss_model.tokens_so_far
-    valley = iso_loss_curve(loss_model, request, params, samples.loss.value)
+    sparsity = float(samples.size.sparsity)
+    as_sparse = replace(loss_model, textbook_sparsity=sparsity)
+    valley = iso_loss_curve(as_sparse, request, params, samples.loss.value)
+    run = Points(params, in_all, expert_sparsity=loss_model.law.sparsity_of(shape))
     return {
         "flops": textbook_flops(shape.active_params, tokens),
         "loss": samples.loss,
-        "loss_basis": {name: float(value) for name, value in basis.arrays().items()},
+        "loss_basis": _as_predict_takes(basis),
         "chance_of_target": samples.chance_of(request.target_loss),
-        "best_size": best_size(loss_model.law, textbook_flops(params, tokens)),
+        "best_size": best_active_size(loss_model, textbook_flops(params, tokens), sparsity),
         "valley": () if request.checkpoint else valley,
         "law": loss_model.law,
         "law_name": loss_model.law.name,
         "assumptions": (
-            *law_assumptions(loss_model, request, Points(params, in_all)),
+            *law_assumptions(loss_model, request, run),
             shape_assumption(loss_model, shape, lost),
-            *basis_assumptions(loss_model, Points(loss_model.law.params_of(shape), in_all), basis),
+            *basis_assumptions(loss_model, run, basis),
         ),
     }
 
@@ -418,7 +433,10 @@ def _near_the_best(alternatives: Alternatives, params: float) -> tuple[float, fl
     options = alternatives.by_shape
     if len(options) < 2:
         return None
-    near = [params, *(it.params for it in options if it.cost <= options[0].cost * (1 + TOLERANCE))]
+    near = [
+        params,
+        *(it.active_params for it in options if it.cost <= options[0].cost * (1 + TOLERANCE)),
+    ]
     return min(near), max(near)
 
 
@@ -498,9 +516,12 @@ def _speed_command(
     shape: Shape, context: int, speed: Speed, settings: dict[str, object]
 ) -> str | None:
     """`settings` are the options of `speed` that describe the GPU and the software."""
-    sizes = {
-        name: getattr(shape, name) for name in ("ffn", "heads", "kv_heads", "head_dim", "vocab")
-    }
+    names = ["ffn", "heads", "kv_heads", "head_dim", "vocab"]
+    if shape.experts > 1:
+        names += ["experts", "top_k", "shared_ffn", "dense_layers"]
+    sizes = {name: getattr(shape, name) for name in names}
+    if shape.experts > 1:
+        sizes |= {"expert_ffn": shape.ffn, "ffn": shape.dense_ffn or None}
     flags = {"gated": shape.gated, "tied": shape.tied, "qk_norm": shape.qk_norm}
     if make_shape(shape.width, shape.layers, **sizes, **flags) != shape:
         return None

@@ -1,4 +1,4 @@
-"""What a choice may cost against the best one: a budget's regret, and a named model's rival.
+"""What the plan may cost against the best choice: a budget's regret.
 
 The law's optimum is flat, so a size that turns out wrong wastes far less than an uncertain loss
 suggests. With C_d(s) the cost at which shape s reaches the plan's loss in draw d of the law,
@@ -14,12 +14,11 @@ from isocost.estimate import Estimate
 from isocost.hardware.search import best_of_each
 from isocost.laws.law import estimate_from
 from isocost.laws.variables import Points
-from isocost.planning.loss_model import SOURCES, LossModel, LossSamples
-from isocost.planning.request import DEFAULT_DEADLINE_HOURS
-from isocost.planning.result import Option
-from isocost.planning.search import CostedCandidates, Search
-from isocost.planning.search_space import shape_lattice
-from isocost.planning.selection import as_option
+from isocost.planning.costing import CostedCandidates
+from isocost.planning.loss_model import LossModel, LossSamples
+from isocost.planning.request import Architecture
+from isocost.planning.search import Search
+from isocost.planning.search_space import FEW_SHAPES
 from isocost.shapes.arrays import FloatArray, join, take
 from isocost.shapes.shape import textbook_flops
 
@@ -27,29 +26,23 @@ _SHARES_OF_TOKENS = np.array([1, 0.8, 0.5, 0.2, 0.02])
 """Of what the budget buys a rival. Its loss is interpolated between them."""
 _SIZES_PER_OCTAVE, _SHAPES_PER_SIZE = 2, 2
 
-# The shapes tried against a named model, as factors of the size and ratio that suit its loss.
-_SIZE_FACTORS = (0.6, 0.75, 0.9, 1.1)
-_RATIO_FACTORS = (0.6, 1, 1.6)
-_MORE_GPUS = (1, 1.5, 2, 4)
-_SERVED_OCTAVES, _BEST_SERVED = 1.5, 6
 
-
-# A budget's regret
-
-
-def _rivals(search: Search, plan: CostedCandidates) -> CostedCandidates:
-    """The plan, and then the best few shapes of each size for the plan's money."""
-    central = replace(plan.request, target_loss=None, confidence=0.5)
-    own = CostedCandidates(plan.space, plan.candidates, replace(central, tokens=plan.tokens[0]))
+def _rivals(search: Search, plan: CostedCandidates, architecture: Architecture) -> CostedCandidates:
+    """The plan, and then the best shapes of each size and sparsity for the plan's money."""
+    central = replace(plan.request, target_loss=None, confidence=0.5, architecture=architecture)
+    own = plan.central
     request = replace(central, budget=float(own.dollars[0]))
     if central.budget is None:
         request = replace(central, deadline_hours=float(own.hours[0]))
     costed = search.costed(request)
     entries = np.flatnonzero(costed.feasible)
     entries = entries[best_of_each(costed.candidates.shape[entries], -costed.loss[entries])]
-    if not search.space.named:
-        size = np.round(_SIZES_PER_OCTAVE * np.log2(costed.params[entries] / plan.params[0]))
-        entries = entries[best_of_each(size, -costed.loss[entries], _SHAPES_PER_SIZE)]
+    if len(search.space.shapes) > FEW_SHAPES:
+        merit, experts = -costed.loss[entries], search.space.arrays.experts
+        size = np.round(_SIZES_PER_OCTAVE * np.log2(costed.active_params / plan.active_params))
+        by_size = best_of_each(size[entries], merit, _SHAPES_PER_SIZE)
+        by_sparsity = best_of_each(experts[costed.candidates.shape[entries]], merit)
+        entries = entries[np.union1d(by_size, by_sparsity)]
     rivals = join([plan.candidates, take(costed.candidates, entries)])
     return CostedCandidates(search.space, rivals, request)
 
@@ -65,7 +58,9 @@ def _drift(loss_model: LossModel, runs: Points, flops: float, draws: int) -> Flo
     return np.tile(law.loss(moved) - law.loss(runs), (draws // len(factors), 1))
 
 
-def budget_regret(search: Search, plan: CostedCandidates) -> Estimate | None:
+def budget_regret(
+    search: Search, plan: CostedCandidates, architecture: Architecture
+) -> Estimate | None:
     """The median and 90% range of the regret. For GPUs that are owned, it is a share of their time.
 
     None where the law has no draws, or there was no model to choose.
@@ -73,13 +68,13 @@ def budget_regret(search: Search, plan: CostedCandidates) -> Estimate | None:
     loss_model, request = plan.space.loss_model, plan.request
     if not loss_model.law.draws or len(search.space.shapes) == 1:
         return None
-    rivals = _rivals(search, plan)
+    rivals = _rivals(search, plan, architecture)
     tokens = np.outer([plan.tokens[0], *rivals.tokens[1:]], _SHARES_OF_TOKENS)
     entry = np.repeat(np.arange(len(tokens)), len(_SHARES_OF_TOKENS))
     size, batch = take(rivals.size, entry), rivals.batch_tokens[entry]
     samples = LossSamples(loss_model=loss_model, size=size, tokens=0, batch_tokens=batch)
-    losses = samples.draws(tokens.ravel(), SOURCES, matched=False)
-    flops = textbook_flops(float(plan.params[0]), float(plan.tokens[0]))
+    losses = samples.draws(tokens.ravel())
+    flops = textbook_flops(float(plan.active_params[0]), float(plan.tokens[0]))
     losses += _drift(loss_model, loss_model.basis(size, tokens.ravel(), batch), flops, len(losses))
     gaps = losses.reshape(len(losses), *tokens.shape) - losses[:, :1, None]
 
@@ -95,61 +90,3 @@ def budget_regret(search: Search, plan: CostedCandidates) -> Estimate | None:
     least = np.where(gaps[..., 0] <= 0, costs, np.inf).min(axis=1)
     regrets = (costs[:, 0] - least) / budget
     return estimate_from(float(np.median(regrets)), regrets)
-
-
-# A named model's rival
-
-
-def best_for_same_loss(plan: CostedCandidates) -> Option:
-    """The cheapest run of the plan's loss, on its kind of GPU and within its limits.
-
-    A dozen shapes around the best at the textbook MFU stand in for the whole search. The answer is
-    the plan's own run where none of them is cheaper.
-    """
-    space, cluster = plan.space, int(plan.candidates.cluster[0])
-    central = replace(plan.request, budget=None, soonest=False, confidence=0.5)
-    own = CostedCandidates(space, plan.candidates, replace(central, tokens=plan.tokens[0]))
-    request = replace(
-        central,
-        tokens=None,
-        target_loss=float(plan.loss[0]),
-        deadline_hours=central.deadline_hours or max(DEFAULT_DEADLINE_HOURS, own.hours[0]),
-        exact_gpus=False,
-        global_batch=None,
-    )
-    named = space.shapes[plan.candidates.shape[0]]
-    lattice = replace(
-        space,
-        shapes=shape_lattice(
-            space.loss_model.family,
-            {"vocab": named.vocab, "tied": named.tied},
-            space.loss_model.blocks,
-        ),
-        layout={},
-        later_phases=[replace(it, layout={}, global_batch=None) for it in space.later_phases],
-    )
-    ratio, octaves = space.loss_model.usual_ratio, 2 ** np.arange(-6, 6, 0.25)
-    usual = {lattice.nearest(plan.params[0] * factor, ratio) for factor in octaves}
-    search = Search(lattice.only([lattice.shapes[it] for it in sorted(usual)]))
-    counts = search.counts(cluster, request)
-    rough = search.rough(cluster, np.arange(len(usual)), counts, request)
-    params, gpus = rough.params[rough.best], rough.candidates.gpus[rough.best]
-    near = {
-        lattice.nearest(params * size, ratio * it)
-        for size in _SIZE_FACTORS
-        for it in _RATIO_FACTORS
-    }
-    if request.served_tokens:
-        # The cost of serving jumps from one shape to the next, as with the key-value heads.
-        window = np.flatnonzero(np.abs(np.log2(lattice.params / params)) < _SERVED_OCTAVES)
-        search = Search(lattice.only([lattice.shapes[it] for it in window.tolist()]))
-        rough = search.rough(cluster, np.arange(len(window)), np.array([gpus]), request)
-        near |= set(window[np.argsort(rough.dollars)[:_BEST_SERVED]].tolist())
-    search = Search(lattice.only([lattice.shapes[it] for it in sorted(near)]))
-    nearest = np.abs(np.log(counts / gpus / np.array(_MORE_GPUS)[:, None])).argmin(axis=1)
-    search.price(cluster, np.arange(len(near)), counts[np.unique(nearest)], request)
-    costed = search.costed(request)
-    best = costed.least(costed.dollars)
-    if best is None or costed.dollars[best] >= own.dollars[0]:
-        return as_option(own, 0)
-    return as_option(costed, best)

@@ -32,6 +32,8 @@ DEFAULT_MOST_PASSES = 16.0
 Goal = Literal["loss", "cost", "time", "price"]
 """What is minimised. `price` is the cost of a run whose length is fixed."""
 
+Architecture = Literal["dense", "moe", "any"]
+
 _REFERENCE_RUN = re.compile(r"\s*(.+?)\s*(?:\bon\b|[:/@x×,])\s*(.+?)\s*")
 _FEWEST_REFERENCE_TOKENS_PER_PARAM = 0.1
 _MOST_BATCH_TOKENS = 2**28
@@ -65,7 +67,7 @@ class TextbookGoalOptions(TypedDict, total=False):
     max_passes: Annotated[
         Quantity | None, "The most passes over a corpus of --unique-tokens. Default: 16."
     ]
-    max_params: Annotated[Quantity | None, "The largest model allowed."]
+    max_params: Annotated[Quantity | None, "The most parameters, those of every expert included."]
     confidence: Annotated[
         Quantity | None, "Hold back a reserve, to meet each limit with this chance, such as 0.9."
     ]
@@ -124,6 +126,8 @@ class Request:
     unique_tokens: float | None = None
     most_passes: float | None = None
     most_params: float | None = None
+    """In all, idle experts included."""
+    architecture: Architecture = "dense"
     global_batch: int | None = None
     batch_tokens: float | None = None
     """As asked for. `at_context` turns it into `global_batch`."""

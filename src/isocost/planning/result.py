@@ -24,6 +24,9 @@ class Plan(Result):
     """The model to train. Without a GPU, compute is 6ND, and 2N for each served token."""
 
     params: float
+    """In all."""
+    active_params: float
+    """Those that a token passes through. They are the N of 6ND, and of each size below."""
     tokens: float
     loss: Estimate | Any
     """None under a rule that predicts no loss."""
@@ -45,6 +48,10 @@ class Plan(Result):
     valley: tuple[tuple[float, float], ...] = field(default=(), metadata=EVIDENCE, repr=False)
     """The iso-loss curve: each size, and its FLOPs for this loss over the least FLOPs."""
 
+    @property
+    def sparsity(self) -> float:
+        return self.params / self.active_params
+
 
 @dataclass(frozen=True, kw_only=True)
 class Option:
@@ -52,6 +59,7 @@ class Option:
 
     shape: Shape
     params: float
+    active_params: float
     tokens: float
     loss: float | None
     gpu: str
@@ -65,7 +73,7 @@ class Option:
 
 @dataclass(frozen=True, kw_only=True)
 class RuleOfThumb:
-    """Twenty tokens a parameter, for the plan's loss."""
+    """A dense model at twenty tokens a parameter, for the plan's loss."""
 
     params: float
     tokens: float
@@ -93,8 +101,31 @@ class Alternatives:
     break_even: BreakEven | None = None
     cost_against_time: tuple[Option, ...] = ()
     cost_against_loss: tuple[Option, ...] = ()
+    cost_against_sparsity: tuple[Option, ...] = ()
+    """The best dense model, then the best mixture for each count of experts."""
     by_shape: tuple[Option, ...] = field(default=(), metadata=EVIDENCE, repr=False)
-    """The cheapest way to train each shape that the search priced."""
+    """The cheapest way to train each named shape, or each priced one of the plan's architecture."""
+    unnamed: tuple[Option, ...] = field(default=(), metadata=EVIDENCE, repr=False)
+    """Where models were named: the same for the search's own shapes."""
+    flops_against_sparsity: tuple[tuple[float, float], ...] = field(
+        default=(), metadata=EVIDENCE, repr=False
+    )
+    """Each sparsity, and the least FLOPs for the plan's loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestModel:
+    """The best run of one architecture. Its figures mean what the plan's own do."""
+
+    shape: Shape
+    params: float
+    active_params: float
+    tokens: float
+    loss: Estimate
+    cost: Estimate
+    hours: Estimate
+    gpu: str
+    gpus: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +224,12 @@ class PricedPlan(Plan):
     regret: Estimate | None = None
     """The share of the budget that the truly best size and shape would save, for the same loss."""
     best_for_same_loss: Option | None = None
-    """For a model that the user named. It is the plan's own run where no other is cheaper."""
+    """For a named model, among those of its architecture; its own run where none is cheaper."""
+    best_dense: BestModel | None = None
+    best_moe: BestModel | None = None
+    """Each answers the request; or, where that fixed the model or the FLOPs, reaches its loss."""
+    moe_saving: Estimate | None = None
+    """1 − the best mixture's cost over the best dense model's, both for the plan's loss."""
 
     shape: Shape
     context: int

@@ -1,44 +1,27 @@
-"""Candidates costed against a request, and the search for the best of them.
+"""The search for the best candidate, and the choice among those that are nearly as good.
 
-A candidate trained on D tokens has
-
-    hours   = start-up + D / tokens_per_hour × the gap of a real project (`overheads`)
-    dollars = hours × GPUs × price + served tokens × dollars a served token
-    loss    = L(shape, D, batch)
-
-The goal fixes D and names the objective:
-
-    goal    D                                    minimise
-    loss    the most within budget or deadline   loss
-    cost    the root of L = target               dollars
-    time    the root of L = target               hours
-    price   as given                             dollars, adjusted for the batch
-
-subject to the limits on dollars, hours, GPUs, parameters, passes, batch, memory and serving.
-
-Pricing the whole lattice would take minutes, so the search is coarse to fine. A survey prices one
-shape for each doubling of size on each doubling of GPUs. Local search then prices the neighbours
-of the best candidate, until it has no new ones. That is done on one stack. The others are then
-tried on the best shape, and one that takes the lead is searched in the same way. A few named shapes
-are surveyed on every stack.
+Finding one candidate's fastest layout takes up to a millisecond, and the lattice has millions. So
+candidates are first costed at a hopeful speed (`speed_estimates`), and only those that would then
+beat the best so far are priced. The search starts from the best of a coarse grid, and prices around
+its best candidate until that stops moving. It does so for each kind of GPU and each architecture,
+on one stack. The other stacks are then tried on the best shape, and one that takes the lead is
+searched in the same way. A few named shapes are priced in full.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from statistics import NormalDist
+from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from isocost.hardware.layout import stated_gpus
-from isocost.laws.shape_effect import USUAL_RATIO
+from isocost.hardware.search import best_of_each
+from isocost.planning.costing import OBJECTIVE, CostedCandidates, Measure
 from isocost.planning.layouts import batch_multiple, batch_of_every_replica
-from isocost.planning.loss_model import EffectiveSize
-from isocost.planning.overheads import Stretch
 from isocost.planning.request import Request
 from isocost.planning.search_space import (
+    FEW_SHAPES,
     MOST_GPUS,
     Candidates,
     Indices,
@@ -47,211 +30,63 @@ from isocost.planning.search_space import (
     gpu_counts,
     shared_evenly,
 )
+from isocost.planning.speed_estimates import hopeful_speeds
 from isocost.shapes.arrays import FloatArray, Numbers, join, take
 from isocost.units import HOURS_PER_DAY
 
-LARGEST_BATCH_RATIO = 4
-FEWEST_STEPS = 50
 TOLERANCE = 0.02
 
 _TOLERANCE_WITH_DEADLINE = 0.005
-_ROUNDING = 1e-9
 _MOST_HOURS_UNASKED = 365 * HOURS_PER_DAY
-
-# The survey, and the neighbourhood of the local search as factors of size and GPU count.
-_FEW_SHAPES = 16
-_SURVEYED_SIZES = 8
-_SIZE_WINDOW = 1.9
-_GPU_WINDOW = 2.1
-_NEAREST_COUNTS = 5
 _SAME_SIZE = 1.05
-_MOST_ZOOMS = 8
+
+# The neighbourhood of a candidate, as factors.
+_SIZE_WINDOW, _EXPERTS_WINDOW, _GPU_WINDOW = 1.9, 2.1, 2.1
+_NEAREST_COUNTS = 5
+
+# How many are priced.
+_MOST_ROUNDS = 12
+_DENSE_IN_A_ROUND, _MIXTURES_IN_A_ROUND = 96, 48
+_OF_EACH_SHAPE = 4
+_PAIRS_PER_CANDIDATE = 2
 
 
-@dataclass(frozen=True)
-class CostedCandidates:
-    """Tokens, hours, dollars and loss under a request, with an entry for each candidate.
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Where to look for better candidates: these shapes of one architecture, on these counts."""
 
-    For a confidence p, the hours and the serving cost are multiplied by exp(zσ), where z = Φ⁻¹(p)
-    and σ is the log standard deviation of each.
-    """
-
-    space: SearchSpace
-    candidates: Candidates
     request: Request
+    cluster: int
+    shapes: Indices
+    counts: FloatArray
+    most: int
+    """How many of each group may be priced."""
+    groups: Callable[[CostedCandidates], Numbers] | None = None
+    """A label for each candidate. The best of each group is sought."""
+    measure: Measure = OBJECTIVE
 
-    @cached_property
-    def size(self) -> EffectiveSize:
-        return self.space.effective_size(self.candidates.shape)
-
-    @cached_property
-    def params(self) -> FloatArray:
-        return self.space.params[self.candidates.shape]
-
-    @cached_property
-    def batch_tokens(self) -> Numbers:
-        batch = self.candidates.global_batch
-        return None if batch is None else batch * self.space.context
-
-    @cached_property
-    def _reserve_sds(self) -> float:
-        return NormalDist().inv_cdf(self.request.confidence)
-
-    @cached_property
-    def _tokens_per_hour(self) -> FloatArray:
-        return np.where(self.candidates.tokens_per_s > 0, self.candidates.tokens_per_hour, 1e-30)
-
-    @cached_property
-    def _stretch(self) -> Stretch:
-        candidates = self.candidates
-        return candidates.gap.stretch(candidates.gpus, candidates.speed_log_sd, self._reserve_sds)
-
-    @cached_property
-    def serving_dollars(self) -> FloatArray:
-        if not self.request.served_tokens:
-            return np.zeros(len(self.params))
-        per_token = self.space.serving_dollars_per_token[self.candidates.shape]
-        if self._reserve_sds:
-            log_sd = self.space.serving_log_sd[self.candidates.shape]
-            per_token = per_token * np.exp(self._reserve_sds * log_sd)
-        return self.request.served_tokens * per_token
-
-    @cached_property
-    def tokens(self) -> FloatArray:
-        """Whole steps: those that the goal needs, or the most that the limits pay for."""
-        request, step = self.request, self.batch_tokens
-        whole: np.ufunc = np.ceil
-        if request.tokens is not None:
-            tokens = np.full(len(self.params), request.tokens)
-        elif request.target_loss is not None:
-            tokens = self.space.loss_model.tokens_for_loss(request.target_loss, self.size, step)
-        else:
-            paid_hours: Numbers = np.inf
-            if request.budget is not None:
-                for_training = request.budget - self.serving_dollars
-                paid_hours = for_training / self.candidates.dollars_per_hour
-            hours = np.minimum(paid_hours, request.most_hours) - self.candidates.start_up_hours
-            in_all = self._stretch.undone(hours) * self._tokens_per_hour
-            tokens, whole = in_all - self.candidates.later_tokens, np.floor
-        # A target needs what it needs, and the cap on passes then rules the candidate out.
-        most = np.inf if request.target_loss is not None else request.most_tokens
-        if step is None:
-            return np.maximum(np.minimum(tokens, most), FEWEST_STEPS * self.space.context)
-        steps = np.minimum(whole(tokens / step), np.floor(most / step))
-        return np.maximum(steps, 1 if request.tokens else FEWEST_STEPS) * step
-
-    def hours_for(self, tokens: FloatArray) -> FloatArray:
-        tuned = (tokens + self.candidates.later_tokens) / self._tokens_per_hour
-        return self.candidates.start_up_hours + self._stretch.applied(tuned)
-
-    @cached_property
-    def hours(self) -> FloatArray:
-        return self.hours_for(self.tokens)
-
-    @cached_property
-    def training_dollars(self) -> FloatArray:
-        return self.hours * self.candidates.dollars_per_hour
-
-    @cached_property
-    def dollars(self) -> FloatArray:
-        return self.training_dollars + self.serving_dollars
-
-    @cached_property
-    def reachable(self) -> NDArray[np.bool_]:
-        return np.isfinite(self.tokens)
-
-    @cached_property
-    def finite_tokens(self) -> FloatArray:
-        return np.where(self.reachable, self.tokens, 1.0)
-
-    @cached_property
-    def loss(self) -> FloatArray:
-        return self.space.loss_model.loss(self.size, self.finite_tokens, self.batch_tokens)
-
-    @cached_property
-    def batch_ratio(self) -> FloatArray:
-        if self.batch_tokens is None:
-            return np.ones(len(self.params))
-        return self.space.loss_model.batch_ratio(self.size, self.finite_tokens, self.batch_tokens)
-
-    @cached_property
-    def adjusted_dollars(self) -> FloatArray:
-        """At a fixed length a poor batch costs loss, so its token overhead is charged instead."""
-        if self.request.tokens is None:
-            return self.dollars
-        overhead: Numbers = 1.0
-        if self.batch_tokens is not None:
-            overhead = self.space.loss_model.batch_overhead(
-                self.size, self.finite_tokens, self.batch_tokens
-            )
-        return self.training_dollars * overhead + self.serving_dollars
-
-    @cached_property
-    def objective(self) -> FloatArray:
-        goal = self.request.goal
-        return (
-            self.loss if goal == "loss" else self.hours if goal == "time" else self.adjusted_dollars
-        )
-
-    def _shares_of_limits(self) -> Iterator[Numbers]:
-        request, candidates = self.request, self.candidates
-        yield self.hours / request.most_hours
-        if request.budget is not None:
-            yield self.dollars / request.budget
-        if request.most_passes is not None:
-            yield self.tokens / request.most_tokens
-        if request.most_params is not None:
-            yield self.params / request.most_params
-        # GPUs that must all be used take the batch that they need, and pay for it in loss.
-        is_free = request.global_batch is None and not request.exact_gpus
-        if is_free and candidates.global_batch is not None and self.space.loss_model.recipe:
-            yield FEWEST_STEPS * self.batch_tokens / self.finite_tokens
-        elif is_free and candidates.global_batch is not None:
-            yield np.where(candidates.global_batch > 1, self.batch_ratio / LARGEST_BATCH_RATIO, 0)
-        if request.served_tokens or self.space.limits_serving:
-            yield np.where(
-                np.isinf(self.space.serving_dollars_per_token[candidates.shape]), np.inf, 0
-            )
-        yield np.where(candidates.tokens_per_s > 0, 0, np.inf)
-
-    @cached_property
-    def excess(self) -> FloatArray:
-        """max(0, used / allowed - 1) over all limits: the constraint violation."""
-        share = np.max(list(self._shares_of_limits()), axis=0)
-        return np.where(share > 1 + _ROUNDING, share - 1, 0)
-
-    @cached_property
-    def feasible(self) -> NDArray[np.bool_]:
-        return self.excess == 0
-
-    @cached_property
-    def best(self) -> int:
-        """The argmin of (excess, objective, dollars), in that order of priority."""
-        return int(np.lexsort((self.adjusted_dollars, self.objective, self.excess))[0])
-
-    def least(self, measure: FloatArray, among: NDArray[np.bool_] | bool = True) -> int | None:
-        """The feasible candidate with the least of `measure`, if there is one."""
-        allowed = np.flatnonzero(self.feasible & among)
-        return int(allowed[measure[allowed].argmin()]) if len(allowed) else None
+    def labels(self, costed: CostedCandidates) -> Indices:
+        if self.groups is None:
+            return np.zeros(len(costed.params), np.intp)
+        return np.unique(self.groups(costed), return_inverse=True)[1]
 
 
 class Search:
-    """Caches the candidates that it has priced, so that related requests share them."""
+    """Keeps the candidates that it has priced, so that related requests share them."""
 
     def __init__(self, space: SearchSpace) -> None:
         self.space = space
-        self._candidates: list[Candidates] = []
+        self._candidates = space.no_candidates()
         self._priced: set[tuple[float, ...]] = set()
-        self._leaders: Sequence[int] = np.unique(space.rentals).tolist()
-        """The clusters that a survey covers: one stack for each kind of GPU."""
+        self._explored: list[tuple[Request, Measure]] = []
 
     def costed(self, request: Request) -> CostedCandidates:
-        """Every candidate so far that has no more GPUs than the request allows."""
-        self._candidates = [join(self._candidates)]
-        (candidates,) = self._candidates
+        """Every candidate so far that has the architecture and the GPUs that the request allows."""
+        candidates = self._candidates
         allowed = candidates.gpus <= (request.most_gpus or np.inf)
         if request.exact_gpus and request.most_gpus:
             allowed = candidates.gpus == request.most_gpus
+        allowed &= self.space.has_architecture(request.architecture)[candidates.shape]
         return CostedCandidates(self.space, take(candidates, allowed), request)
 
     def counts(self, cluster: int, request: Request) -> FloatArray:
@@ -262,107 +97,181 @@ class Search:
         most = request.most_gpus or (unit if gpu.family == "cpu" else max(MOST_GPUS, unit))
         return unit * gpu_counts(most // unit, math.lcm(unit, gpu.gpus_per_node) // unit)
 
-    def rough(
-        self, cluster: int, shapes: Indices, counts: FloatArray, request: Request
-    ) -> CostedCandidates:
-        pairs = np.repeat(shapes, len(counts)), np.tile(counts, len(shapes))
-        return CostedCandidates(self.space, self.space.rough_candidates(cluster, *pairs), request)
-
-    def price(self, cluster: int, shapes: Indices, counts: FloatArray, request: Request) -> int:
-        """Price these shapes on these GPU counts, and return how many candidates were new."""
-        rough = self.rough(cluster, shapes, counts, request)
-        shape, gpus = rough.candidates.shape, rough.candidates.gpus
-        if request.global_batch is None:
-            layout, sequences = self.space.layout, 1 / _batch_ratio_of_one_sequence(rough)
-            multiple = batch_multiple(layout, gpus)
-            if rough.size.recipe_batch_tokens is None:
-                batches = batches_near(sequences, multiple)
-            else:
-                sequences = rough.size.recipe_batch_tokens / self.space.context
-                batches = shared_evenly(sequences, multiple)[:, None]
-            if request.exact_gpus:
-                enough = np.maximum(sequences, batch_of_every_replica(layout, gpus) / 2)
-                batches = np.hstack([batches, batches_near(enough, multiple)])
-        else:
-            batches = np.full((len(gpus), 1), float(request.global_batch))
-        rows = np.broadcast_arrays(cluster, shape[:, None], gpus[:, None], batches)
-        wanted = set(map(tuple, np.stack(rows, axis=-1).reshape(-1, 4).tolist()))
-        if new := sorted(wanted - self._priced):
-            self._priced.update(new)
-            _, shape, gpus, batch = np.array(new).T
-            self._candidates.append(
-                self.space.candidates(cluster, shape.astype(np.intp), gpus, batch)
-            )
-        return len(new)
-
-    def survey(self, request: Request, sizes: int = _SURVEYED_SIZES) -> None:
-        """The most promising doublings of size, on every doubling of GPUs."""
-        space = self.space
-        shapes = np.arange(len(space.shapes))
-        for cluster in self._leaders:
-            counts = self.counts(cluster, request)
-            if len(space.shapes) > _FEW_SHAPES:
-                octaves = np.arange(*np.log2([space.params.min(), 2 * space.params.max()]))
-                shapes = np.unique([space.nearest(2.0**size, USUAL_RATIO) for size in octaves])
-                counts = counts[(np.log2(counts / counts[0]) % 1 == 0) | (counts == counts[-1])]
-                rough = self.rough(cluster, shapes, counts, request)
-                centre = rough.params[rough.best]
-                # Memory and communication, which the rough speed ignores, favour smaller models.
-                distance = np.abs(np.log2(space.params[shapes] / centre) + sizes / 8)
-                shapes = shapes[np.argsort(distance)[:sizes]]
-            self.price(cluster, shapes, counts, request)
-
-    def explore(self, request: Request) -> CostedCandidates:
-        """Survey, then local search on each kind of GPU. Returns every candidate priced so far."""
-        if len(self.space.shapes) <= _FEW_SHAPES:
-            self._leaders = range(len(self.space.clusters))
-        self.survey(request)
-        for _ in range(_MOST_ZOOMS):
-            costed = self.costed(request)
-            rentals = self.space.rentals[costed.candidates.cluster]
-            bests = [_best_among(costed, rentals == each) for each in np.unique(rentals)]
-            self._leaders = [int(best.candidates.cluster[0]) for best in bests]
-            if not sum(self._zoom(best) or self._try_other_stacks(best) for best in bests):
-                return costed
-        return self.costed(request)
-
-    def _counts_near(self, best: CostedCandidates) -> FloatArray:
-        counts = self.counts(best.candidates.cluster[0], best.request)
+    def counts_near(self, best: CostedCandidates) -> FloatArray:
+        counts = self.counts(best.cluster, best.request)
         off_count = np.abs(np.log(counts / best.candidates.gpus))
         nearest = np.argsort(off_count)[:_NEAREST_COUNTS]
         return counts[nearest[off_count[nearest] < np.log(_GPU_WINDOW)]]
 
-    def _zoom(self, best: CostedCandidates) -> int:
-        """Price the sizes and GPU counts near `best`, and its shape on every count."""
-        request, cluster = best.request, int(best.candidates.cluster[0])
-        off_size = np.abs(np.log(self.space.params / best.params))
-        shapes = np.flatnonzero(off_size < np.log(_SIZE_WINDOW))
-        priced = self.price(cluster, shapes, self._counts_near(best), request)
+    # Estimating and pricing
+
+    def _estimated(
+        self, cluster: int, shape: Indices, gpus: FloatArray, batch: FloatArray | None
+    ) -> Candidates:
+        """The shapes are of one architecture, and only candidates of that one inform them."""
+        priced, is_mixture = self._candidates, self.space.is_mixture
+        alike = (priced.cluster == cluster) & (is_mixture[priced.shape] == is_mixture[shape[0]])
+        speeds = hopeful_speeds(self.space, cluster, shape, gpus, batch, take(priced, alike))
+        return self.space.candidates_at(cluster, shape, gpus, batch, speeds)
+
+    def rough(
+        self, cluster: int, shapes: Indices, counts: FloatArray, request: Request
+    ) -> CostedCandidates:
+        """Each shape on each count, at a hopeful speed and the best batch."""
+        pairs = np.repeat(shapes, len(counts)), np.tile(counts, len(shapes))
+        return CostedCandidates(self.space, self._estimated(cluster, *pairs, None), request)
+
+    def _batches(self, rough: CostedCandidates) -> FloatArray:
+        """The global batches that are worth trying, (candidates, batches)."""
+        request, layout, gpus = rough.request, self.space.layout, rough.candidates.gpus
+        if request.global_batch is not None:
+            return np.full((len(gpus), 1), float(request.global_batch))
+        multiple = batch_multiple(layout, gpus)
+        if rough.size.recipe_batch_tokens is None:
+            ratio_of = self.space.loss_model.batch_ratio
+            sequences = 1 / ratio_of(rough.size, rough.finite_tokens, self.space.context)
+            batches = batches_near(sequences, multiple)
+        else:
+            sequences = rough.size.recipe_batch_tokens / self.space.context
+            batches = shared_evenly(sequences, multiple)[:, None]
+        if request.exact_gpus:
+            enough = np.maximum(sequences, batch_of_every_replica(layout, gpus) / 2)
+            batches = np.hstack([batches, batches_near(enough, multiple)])
+        return batches
+
+    def _unpriced(self, rough: CostedCandidates, entries: Numbers = ...) -> FloatArray:
+        """Rows of cluster, shape, GPUs and batch, for those entries at each of their batches."""
+        of = rough.candidates
+        columns = of.cluster[entries, None], of.shape[entries, None], of.gpus[entries, None]
+        rows = np.stack(np.broadcast_arrays(*columns, self._batches(rough)[entries]), axis=-1)
+        wanted = set(map(tuple, rows.reshape(-1, 4).tolist()))
+        return np.array(sorted(wanted - self._priced)).reshape(-1, 4)
+
+    def _price(self, wanted: Iterable[FloatArray]) -> int:
+        """In one pass for each cluster, since a pass costs as much as dozens of candidates."""
+        rows = np.unique(np.vstack([np.empty((0, 4)), *wanted]), axis=0)
+        self._priced.update(map(tuple, rows.tolist()))
+        for cluster in np.unique(rows[:, 0]):
+            _, shape, gpus, batch = rows[rows[:, 0] == cluster].T
+            new = self.space.candidates(int(cluster), shape.astype(np.intp), gpus, batch)
+            self._candidates = join([self._candidates, new])
+        return len(rows)
+
+    def _promising(self, probe: Probe) -> FloatArray:
+        """In each group, the unpriced candidates that may beat all the priced ones."""
+        if not len(probe.shapes) or not len(probe.counts):
+            return np.empty((0, 4))
+        rough = self.rough(probe.cluster, probe.shapes, probe.counts, probe.request)
+        most_pairs = _PAIRS_PER_CANDIDATE * probe.most
+        pairs = best_of_each(probe.labels(rough), -rough.ranks(probe.measure), most_pairs)
+        if not len(rows := self._unpriced(rough, pairs)):
+            return rows
+        shape, priced = rows[:, 1].astype(np.intp), self.costed(probe.request).candidates
+        is_rival = np.isin(priced.shape, probe.shapes)
+        is_rival &= self.space.rentals[priced.cluster] == self.space.rentals[probe.cluster]
+        pool = [self._estimated(probe.cluster, shape, *rows.T[2:]), take(priced, is_rival)]
+        costed = CostedCandidates(self.space, join(pool), probe.request)
+        labels, ranks, count = probe.labels(costed), costed.ranks(probe.measure), len(rows)
+        to_beat = np.full(labels.max() + 1, len(ranks))
+        np.minimum.at(to_beat, labels[count:], ranks[count:])
+        is_ahead = ranks < to_beat[labels]
+        ahead = np.flatnonzero(is_ahead & costed.feasible if probe.groups else is_ahead)
+        of_shape = labels[ahead] * len(self.space.shapes) + shape[ahead]
+        ahead = ahead[best_of_each(of_shape, -ranks[ahead], _OF_EACH_SHAPE)]
+        return rows[ahead[best_of_each(labels[ahead], -ranks[ahead], probe.most)]]
+
+    def probe(self, *probes: Probe) -> int:
+        """Price what each finds promising, and return how many candidates were new."""
+        return self._price([self._promising(each) for each in probes])
+
+    # Local search
+
+    def explore(self, request: Request, measure: Measure = OBJECTIVE) -> CostedCandidates:
+        """Search for the least `measure`. Returns every candidate priced so far."""
+        space = self.space
+        asked = [replace(request, architecture=it) for it in space.architectures(request)]
+        asked = [each for each in asked if (each, measure) not in self._explored]
+        self._explored += [(each, measure) for each in asked]
+        if len(space.shapes) <= FEW_SHAPES:
+            self._price(
+                self._unpriced(self.rough(cluster, shapes, self.counts(cluster, each), each))
+                for cluster in range(len(space.clusters))
+                for each in asked
+                for shapes in [np.flatnonzero(space.has_architecture(each.architecture))]
+            )
+            return self.costed(request)
+        rentals = np.unique(space.rentals).tolist()
+        bests = [self._start(each, rental, measure) for each in asked for rental in rentals]
+        while bests:
+            bests = self._settled(bests, measure)
+            self._price(rows for best in bests for rows in self._on_other_stacks(best))
+            leaders = [self._best(best.request, best.cluster, measure) or best for best in bests]
+            bests = [new for new, old in zip(leaders, bests, strict=True) if new.key != old.key]
+        return self.costed(request)
+
+    def _best(self, request: Request, cluster: int, measure: Measure) -> CostedCandidates | None:
+        """Of those priced on this cluster's GPUs, under any stack."""
+        costed, rentals = self.costed(request), self.space.rentals
+        entries = np.flatnonzero(rentals[costed.candidates.cluster] == rentals[cluster])
+        if not len(entries):
+            return None
+        return costed.single(entries[costed.ranks(measure)[entries].argmin()])
+
+    def _start(self, request: Request, rental: int, measure: Measure) -> CostedCandidates:
+        """The best of the coarse grid, on the stack that leads so far."""
+        best = self._best(request, rental, measure)
+        cluster = rental if best is None else best.cluster
         counts = self.counts(cluster, request)
-        return priced + self.price(cluster, best.candidates.shape, counts, request)
+        counts = counts[(np.log2(counts / counts[0]) % 1 == 0) | (counts == counts[-1])]
+        rough = self.rough(cluster, self.space.coarse(request.architecture), counts, request)
+        return rough.single(rough.ranks(measure).argmin())
 
-    def _try_other_stacks(self, best: CostedCandidates) -> int:
-        """Price its shape on them, near its GPU count; or on every count, if it breaks a limit."""
-        rentals, cluster = self.space.rentals, int(best.candidates.cluster[0])
-        counts = self._counts_near(best) if best.feasible[0] else self.counts(cluster, best.request)
-        stacks = np.flatnonzero(rentals == rentals[cluster]).tolist()
-        return sum(self.price(each, best.candidates.shape, counts, best.request) for each in stacks)
+    def _settled(self, starts: list[CostedCandidates], measure: Measure) -> list[CostedCandidates]:
+        """Each start's best candidate, once a round of its neighbours has none better."""
+        bests, moving = list(starts), list(range(len(starts)))
+        for _ in range(_MOST_ROUNDS):
+            self.probe(*(probe for it in moving for probe in self._around(bests[it], measure)))
+            for place in list(moving):
+                old = bests[place]
+                bests[place] = self._best(old.request, old.cluster, measure) or old
+                if bests[place].key == old.key:
+                    moving.remove(place)
+            if not moving:
+                break
+        return bests
 
+    def _around(self, best: CostedCandidates, measure: Measure) -> list[Probe]:
+        """The sizes, sparsities and GPU counts near `best`, and its shape on every count."""
+        space, shape = self.space, best.candidates.shape
+        nearby = Probe(
+            request=best.request,
+            cluster=best.cluster,
+            shapes=space.near(shape[0], _SIZE_WINDOW, _EXPERTS_WINDOW),
+            counts=self.counts_near(best),
+            most=_MIXTURES_IN_A_ROUND if space.is_mixture[shape[0]] else _DENSE_IN_A_ROUND,
+            measure=measure,
+        )
+        counts = self.counts(best.cluster, best.request)
+        return [nearby, replace(nearby, shapes=shape, counts=counts)]
 
-def _best_among(costed: CostedCandidates, among: NDArray[np.bool_]) -> CostedCandidates:
-    entries = np.flatnonzero(among)
-    keys = costed.adjusted_dollars, costed.objective, costed.excess
-    return _single(costed, entries[np.lexsort([key[entries] for key in keys])[0]])
-
-
-def _batch_ratio_of_one_sequence(rough: CostedCandidates) -> FloatArray:
-    space = rough.space
-    return space.loss_model.batch_ratio(rough.size, rough.finite_tokens, space.context)
+    def _on_other_stacks(self, best: CostedCandidates) -> Iterable[FloatArray]:
+        """Its shape near its GPU count; or on every count, if it breaks a limit."""
+        rentals, request = self.space.rentals, best.request
+        counts = self.counts_near(best) if best.feasible[0] else self.counts(best.cluster, request)
+        for cluster in np.flatnonzero(rentals == rentals[best.cluster]).tolist():
+            yield self._unpriced(self.rough(cluster, best.candidates.shape, counts, request))
 
 
 def tolerance(request: Request) -> float:
     """The share of cost given up for an earlier finish."""
     return TOLERANCE if request.deadline_hours is None else _TOLERANCE_WITH_DEADLINE
+
+
+def lean(request: Request) -> Request:
+    """With the share of a budget set aside that may go to an earlier finish."""
+    if request.goal != "loss" or request.budget is None:
+        return request
+    return replace(request, budget=request.budget / (1 + tolerance(request)))
 
 
 def choose(search: Search, request: Request) -> CostedCandidates | None:
@@ -372,13 +281,8 @@ def choose(search: Search, request: Request) -> CostedCandidates | None:
     that cost at most (1 + ε) C*. A budget B is searched at B / (1 + ε), which fixes the loss and
     leaves room for that. The goal `time` takes the cheapest within 2% of the fewest hours.
     """
-    slack = 1 + tolerance(request)
-    lean = request
-    if request.goal == "loss" and request.budget is not None:
-        lean = replace(request, budget=request.budget / slack)
-    costed = search.explore(lean)
-    best = costed.best
-    if not costed.feasible[best]:
+    costed = search.explore(lean(request))
+    if not costed.feasible.any():
         is_open = request.deadline_hours is None and not request.exact_gpus
         if request.tokens and request.most_gpus and is_open:
             # The user fixed the run and its GPUs, and a default is no reason to refuse it.
@@ -386,21 +290,29 @@ def choose(search: Search, request: Request) -> CostedCandidates | None:
                 search, replace(request, deadline_hours=_MOST_HOURS_UNASKED, soonest=True)
             )
         return None
+    best = costed.single(costed.best)
     if request.goal == "time":
-        soon = costed.hours <= costed.hours[best] * (1 + TOLERANCE)
-        return _single(costed, costed.least(costed.adjusted_dollars, soon))
-    alike = np.abs(np.log(costed.params / costed.params[best])) < np.log(_SAME_SIZE)
-    if search.space.named:
-        alike = costed.candidates.shape == costed.candidates.shape[best]
+        soon = costed.hours <= best.hours * (1 + TOLERANCE)
+        return costed.single(costed.least(costed.adjusted_dollars, soon))
+    space, slack = search.space, 1 + tolerance(request)
     if request.goal == "loss":
-        request = replace(request, target_loss=float(costed.loss[best]))
-    similar = CostedCandidates(search.space, take(costed.candidates, alike), request)
-    sooner = (similar.adjusted_dollars <= costed.adjusted_dollars[best] * slack) & (
-        similar.hours < costed.hours[best] / slack
+        request = replace(request, target_loss=float(best.loss[0]))
+    alike = best.candidates.shape if space.named else space.near(best.shape, _SAME_SIZE, 1)
+    most_dollars = float(best.adjusted_dollars[0]) * slack
+    counts = search.counts(best.cluster, request)
+    search.probe(
+        Probe(
+            request=replace(request, budget=most_dollars),
+            cluster=best.cluster,
+            shapes=alike,
+            counts=counts[counts > best.candidates.gpus],
+            groups=attrgetter("candidates.gpus"),
+            most=_OF_EACH_SHAPE,
+            measure=attrgetter("adjusted_dollars"),
+        )
     )
+    priced = search.costed(request).candidates
+    similar = CostedCandidates(space, take(priced, np.isin(priced.shape, alike)), request)
+    sooner = (similar.adjusted_dollars <= most_dollars) & (similar.hours < best.hours / slack)
     soonest = similar.least(similar.hours, sooner)
-    return _single(costed, best) if soonest is None else _single(similar, soonest)
-
-
-def _single(costed: CostedCandidates, entry: int | None) -> CostedCandidates:
-    return CostedCandidates(costed.space, take(costed.candidates, [entry]), costed.request)
+    return best if soonest is None else similar.single(soonest)

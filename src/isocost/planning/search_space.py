@@ -6,116 +6,57 @@ A candidate is one point of it, with the speed of its fastest layout and its ove
 these depends on the request, so related requests share candidates.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from isocost.arguments import parse_count
 from isocost.hardware.catalogue import Gpu
+from isocost.hardware.layout import SPLITS, make_workload, stack_layouts
+from isocost.hardware.search import best_of_each
 from isocost.hardware.serving import ServingCosts, Traffic, cost_log_sd, serving_costs
 from isocost.hardware.setup import Setup
+from isocost.hardware.step_time import step_seconds
 from isocost.laws.law import MOST_TOKENS
-from isocost.laws.recipe import Blocks
-from isocost.laws.shape_effect import RATIOS_WITH_EVIDENCE
-from isocost.laws.variables import Family
-from isocost.messages import option
-from isocost.messages import plans as messages
+from isocost.planning.cache import cached_rows, shared_table
+from isocost.planning.lattice import ShapeTable, round_numbers, shape_lattice
 from isocost.planning.layouts import GivenLayout, fastest_as_given
 from isocost.planning.loss_model import EffectiveSize, LossModel
 from isocost.planning.overheads import Gap, Overheads, estimate_overheads, fitted_gap, large_job_gap
 from isocost.planning.phases import PhaseRequest, later_seconds
-from isocost.planning.request import Request
-from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, stack_shapes, take, take_shapes
-from isocost.shapes.shape import TEXTBOOK_MFU, Shape, flops_per_token, make_shape, usual_heads
+from isocost.planning.request import Architecture, Request
+from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, take, take_shapes
+from isocost.shapes.shape import TEXTBOOK_MFU, Shape, flops_per_token
 from isocost.units import SECONDS_PER_HOUR
 
-# The lattice.
 MOST_GPUS = 131_072
+FEW_SHAPES = 16
+"""Up to this many are all priced in full."""
 _FINER_FROM_NODES = 256
-_WIDTHS = (32, 32_768)
-_FEWEST_LAYERS, _MOST_LAYERS = 4, 256
-# The widths that suit a given count of heads, or a given feed-forward.
-_HEAD_DIMS = (32, 256)
-_MOST_QUERY_WIDTHS = 2
-_FFN_WIDTHS = (2, 8)
+
+_COARSE_SIZES_PER_OCTAVE = 2
+_SAME_DESIGN = 0.2
+_IDEAL_MICRO_BATCH_TOKENS = 2**15
+_KERNELS = ("matmuls", "attention", "elementwise", "loss")
+_ONE_GPU = dict.fromkeys((*SPLITS, "ep", "virtual_stages"), 1) | {
+    "sharding": "none",
+    "recompute": "none",
+}
+_USUAL_SPEED_LOG_SD = 0.1
 
 USUAL_CONTEXT = 4096
 """That of the main phase of DeepSeek-V3, Qwen 3 and OLMo 2."""
 
 EXHAUSTED_WITHIN = 0.001
 """A corpus is used up at this share above the loss that endless compute gets from it."""
+_REACHED_WITHIN = 1e-4
 _EARLY_STOPS = 33
 
 Indices = NDArray[np.intp]
-
-
-def _round_numbers(low: int, high: int, per_octave: int, least_step: int = 1) -> list[int]:
-    """8, 10, 12, 14, 16, 20, ... for four an octave."""
-    numbers = [low]
-    while numbers[-1] < high:
-        octave = 1 << (numbers[-1].bit_length() - 1)
-        numbers.append(numbers[-1] + max(least_step, octave // per_octave))
-    return numbers
-
-
-def _usual_shape(
-    width: int, layers: int, features: dict[str, Any], blocks: Blocks | None
-) -> Shape | None:
-    """Llama 3's proportions, where `features` leave them open. None if those do not suit the width.
-
-    Attention is grouped, and the weights saved on keys and values go to the feed-forward. A study's
-    `blocks` take the place of those proportions.
-    """
-    if blocks:
-        features = blocks.features(width, features)
-    heads, head_dim = features.get("heads"), features.get("head_dim")
-    if heads and head_dim:
-        suits = 1 <= heads * head_dim / width <= _MOST_QUERY_WIDTHS
-    elif heads:
-        suits = width % (8 * heads) == 0 and _HEAD_DIMS[0] <= width / heads <= _HEAD_DIMS[1]
-    else:
-        suits = width % (head_dim or 16) == 0
-    ffn = features.get("ffn", 7 * width // 2 if features.get("gated", True) else 4 * width)
-    if not suits or not (blocks or _FFN_WIDTHS[0] <= ffn / width <= _FFN_WIDTHS[1]):
-        return None
-    heads = heads or usual_heads(width, head_dim)
-    if blocks:
-        is_grouped = heads % features.get("kv_heads", 1) == 0
-        return make_shape(width, layers, **features) if is_grouped else None
-    kv_heads = features.get("kv_heads", math.gcd(heads, 8, heads // 2 if heads <= 8 else 0))
-    if heads % kv_heads:
-        return None
-    return make_shape(width, layers, **features | {"ffn": ffn, "kv_heads": kv_heads})
-
-
-def shape_lattice(
-    family: Family, features: dict[str, Any], blocks: Blocks | None = None
-) -> list[Shape]:
-    """Shapes with evidence behind them: the published studies', or the law's own runs."""
-    sizes: dict[str, int] = {
-        name: parse_count(features[name], option(name))
-        for name in ("ffn", "heads", "kv_heads", "head_dim")
-        if name in features
-    }
-    lowest, highest = RATIOS_WITH_EVIDENCE
-    lowest_ratio = min(lowest, (family.width_per_layer or (lowest, lowest))[1])
-    fewest_layers = min(_FEWEST_LAYERS, (family.layers or (1, _FEWEST_LAYERS))[1])
-    depths = _round_numbers(1, _MOST_LAYERS, per_octave=8)
-    shapes = [
-        shape
-        for width in _round_numbers(*_WIDTHS, per_octave=4, least_step=16)
-        for layers in depths
-        if layers >= fewest_layers and lowest_ratio <= width / layers <= highest
-        if (shape := _usual_shape(width, layers, features | sizes, blocks))
-    ]
-    if not shapes:
-        raise messages.sizes_suit_no_width(sizes)
-    return shapes
+Mask = NDArray[np.bool_]
 
 
 def gpu_counts(most: int | None, gpus_per_node: int) -> FloatArray:
@@ -125,7 +66,7 @@ def gpu_counts(most: int | None, gpus_per_node: int) -> FloatArray:
     """
     most, most_nodes = min(most or MOST_GPUS, MOST_GPUS), MOST_GPUS // gpus_per_node
     within_node = {1 << doublings for doublings in range((gpus_per_node - 1).bit_length())}
-    nodes = _round_numbers(1, most_nodes, 2) + _round_numbers(_FINER_FROM_NODES, most_nodes, 4)
+    nodes = round_numbers(1, most_nodes, 2) + round_numbers(_FINER_FROM_NODES, most_nodes, 4)
     counts = within_node | {count * gpus_per_node for count in nodes}
     for unit in (gpus_per_node, max(gpus_per_node // 2, 1)):
         counts.add(most if most < gpus_per_node else most - most % unit)
@@ -153,16 +94,16 @@ def shorter_runs(tokens: Numbers, unique_tokens: float) -> FloatArray:
     return np.geomspace(longest, np.minimum(longest, unique_tokens), _EARLY_STOPS)
 
 
-def exhausted_loss(
+def lowest_loss(
     loss_model: LossModel,
     request: Request,
     models: EffectiveSize,
     batch_tokens: float | None = None,
 ) -> float:
-    """Just above the lowest loss of any of `models` in as many passes as the request allows."""
+    """Of any of `models`, in as many passes as the request allows."""
     assert request.unique_tokens is not None
     lengths = shorter_runs(min(request.most_tokens, MOST_TOKENS), request.unique_tokens)
-    return float(loss_model.loss(models, lengths, batch_tokens).min()) * (1 + EXHAUSTED_WITHIN)
+    return float(loss_model.loss(models, lengths, batch_tokens).min(initial=np.inf))
 
 
 @dataclass(frozen=True)
@@ -241,9 +182,16 @@ class Candidates:
         return Gap(**{each.name: getattr(self, each.name) for each in fields(Gap)})
 
 
+class CheapestServing(NamedTuple):
+    """For each shape. The cost is infinite where a serving limit is broken on every cluster."""
+
+    dollars_per_token: FloatArray
+    cluster: Indices
+
+
 @dataclass(frozen=True, kw_only=True)
 class SearchSpace:
-    shapes: Sequence[Shape]
+    shapes: ShapeTable
     clusters: Sequence[Cluster]
     loss_model: LossModel
     context: int
@@ -254,20 +202,92 @@ class SearchSpace:
     """Whether a model that cannot serve the traffic is ruled out even with nothing to serve."""
     layout: GivenLayout = field(default_factory=dict)
     later_phases: Sequence[PhaseRequest] = ()
+    holds_reserve: bool = False
+    """If not, the uncertainty of a candidate's speed is not worked out."""
 
-    @cached_property
+    @property
     def arrays(self) -> ShapeArrays:
-        return stack_shapes(self.shapes)
+        return self.shapes.arrays
 
-    @cached_property
+    @property
     def params(self) -> FloatArray:
-        return self.arrays.total_params
+        return self.shapes.params
 
     @cached_property
     def rentals(self) -> Indices:
         """For each cluster, the first that has the same GPU at the same price, on any stack."""
         kinds = [(cluster.gpu.name, cluster.price) for cluster in self.clusters]
         return np.array([kinds.index(kind) for kind in kinds])
+
+    def only(self, shapes: Sequence[Shape]) -> "SearchSpace":
+        return replace(self, shapes=ShapeTable.of(shapes), named=True)
+
+    @cached_property
+    def lattice(self) -> "SearchSpace":
+        """Where models are named: all that could take their place, with any layout and batch."""
+        if not self.named:
+            return self
+        first = self.shapes[0]
+        return replace(
+            self,
+            shapes=shape_lattice(self.loss_model, {"vocab": first.vocab, "tied": first.tied}),
+            named=False,
+            layout={},
+            later_phases=[replace(it, layout={}, global_batch=None) for it in self.later_phases],
+        )
+
+    # Finding shapes
+
+    @cached_property
+    def is_mixture(self) -> Mask:
+        return self.arrays.experts > 1
+
+    def has_architecture(self, architecture: Architecture) -> Mask:
+        return (self.is_mixture == (architecture == "moe")) | (architecture == "any")
+
+    def architectures(self, request: Request) -> list[Architecture]:
+        """Those that the request allows and some shape has."""
+        both: tuple[Architecture, ...] = ("dense", "moe")
+        allowed = (it for it in both if request.architecture in (it, "any"))
+        return [it for it in allowed if self.has_architecture(it).any()]
+
+    @cached_property
+    def off_usual_ratio(self) -> FloatArray:
+        return np.abs(np.log(self.arrays.width / self.arrays.layers / self.loss_model.usual_ratio))
+
+    def nearest(self, params: float, sizes: FloatArray, among: Indices) -> int:
+        """The shape whose entry of `sizes` is closest, near the usual width/depth ratio."""
+        distance = np.hypot(10 * np.log(sizes[among] / params), self.off_usual_ratio[among])
+        return int(among[distance.argmin()])
+
+    @cached_property
+    def _coarse(self) -> Indices:
+        if len(self.shapes) <= FEW_SHAPES:
+            return np.arange(len(self.shapes))
+        size = np.round(_COARSE_SIZES_PER_OCTAVE * np.log2(self.shapes.active_params))
+        cells = size * (self.arrays.experts.max() + 1) + self.arrays.experts
+        return best_of_each(cells, -self.off_usual_ratio)
+
+    def coarse(self, architecture: Architecture) -> Indices:
+        """For each count of experts and each half-doubling of size, the most usual shape."""
+        return self._coarse[self.has_architecture(architecture)[self._coarse]]
+
+    def near(self, shape: int, size_factor: float, experts_factor: float) -> Indices:
+        """Shapes of its architecture, within these factors of its active size and its experts."""
+        is_near = self.is_mixture == self.is_mixture[shape]
+        windows = (self.shapes.active_params, size_factor), (self.arrays.experts, experts_factor)
+        for sizes, factor in windows:
+            is_near &= (sizes <= sizes[shape] * factor) & (sizes >= sizes[shape] / factor)
+        return np.flatnonzero(is_near)
+
+    def same_design(self, shape: int, among: Indices) -> Indices:
+        """Those with its top-k, its shared experts and about its ratio of feed-forward to width."""
+        arrays = self.arrays
+        design = [arrays.top_k, 1 + arrays.shared_ffn / arrays.ffn, arrays.ffn / arrays.width]
+        off_design = np.abs(np.log([each[among] / each[shape] for each in design]))
+        return among[off_design.max(axis=0) < _SAME_DESIGN]
+
+    # Their loss
 
     @cached_property
     def _effective_sizes(self) -> EffectiveSize:
@@ -276,72 +296,120 @@ class SearchSpace:
     def effective_size(self, shape: Numbers) -> EffectiveSize:
         return take(self._effective_sizes, shape)
 
-    @cached_property
-    def _serving_by_rental(self) -> dict[int, ServingCosts[FloatArray]]:
-        return {
-            first: serving_costs(self.arrays, self.traffic, cluster.gpu, cluster.serving_price)
-            for first, cluster in enumerate(self.clusters)
-            if first in self.rentals
-        }
-
-    @cached_property
-    def serving_dollars_by_cluster(self) -> FloatArray:
-        """Dollars a served token, (clusters, shapes); infinite where a serving limit is broken."""
-        return np.array([self._serving_by_rental[it].dollars_per_token for it in self.rentals])
-
-    @cached_property
-    def serving_log_sd(self) -> FloatArray:
-        """Of each shape's serving cost, on the cluster that serves it most cheaply."""
-        spreads = {
-            first: cost_log_sd(self.arrays, costs, self.traffic, self.clusters[first].gpu)
-            for first, costs in self._serving_by_rental.items()
-        }
-        cheapest = self.serving_dollars_by_cluster.argmin(axis=0)
-        return np.array([spreads[it] for it in self.rentals])[cheapest, np.arange(len(cheapest))]
-
-    @cached_property
-    def serving_dollars_per_token(self) -> FloatArray:
-        """A model is served on whichever cluster serves it most cheaply."""
-        return self.serving_dollars_by_cluster.min(axis=0)
+    def _lowest_loss(self, request: Request) -> float:
+        allowed = self.has_architecture(request.architecture)
+        if not self.named:
+            allowed &= ~self.is_mixture | np.isin(np.arange(len(allowed)), self._coarse)
+        allowed &= self.params <= (request.most_params or np.inf)
+        batch = request.global_batch and request.global_batch * self.context
+        return lowest_loss(self.loss_model, request, self.effective_size(allowed), batch)
 
     def exhausted_loss(self, request: Request) -> float:
-        """The loss past which more compute on this corpus is wasted; 0 with no limit on it."""
+        """The loss past which more compute on this corpus is wasted; 0 with no limit on it.
+
+        A named model stops where the search would, if it can get that far.
+        """
         if self.loss_model.unique_tokens is None:
             return 0.0
-        allowed = self.effective_size(self.params <= (request.most_params or np.inf))
-        batch = request.global_batch and request.global_batch * self.context
-        return exhausted_loss(self.loss_model, request, allowed, batch)
+        lowest = self._lowest_loss(request)
+        if self.named:
+            own = self.architectures(request)
+            alike = replace(request, architecture=own[0]) if len(own) == 1 else request
+            enough = self.lattice.exhausted_loss(alike)
+            if lowest * (1 + _REACHED_WITHIN) < enough < np.inf:
+                return enough
+        return lowest * (1 + EXHAUSTED_WITHIN)
 
-    def only(self, shapes: Sequence[Shape]) -> "SearchSpace":
-        return replace(self, shapes=shapes, named=True)
+    # Their speed and their cost to serve, worked out as the search comes to them
 
-    def nearest(self, params: float, ratio: float, sizes: FloatArray | None = None) -> int:
-        """The shape closest to a size and a width/depth ratio. Size counts for more."""
-        off_size = np.log((self.params if sizes is None else sizes) / params)
-        off_ratio = np.log(self.arrays.width / self.arrays.layers / ratio)
-        return int(np.argmin(np.hypot(10 * off_size, off_ratio)))
+    def _by_shape(
+        self, shape: Indices, settings: tuple[object, ...], compute: Callable[[Indices], Numbers]
+    ) -> FloatArray:
+        distinct, place = np.unique(shape, return_inverse=True)
+        table = shared_table(*settings, self.shapes.fingerprint)
+        return cached_rows(table, distinct.tolist(), lambda new: compute(distinct[new]))[place]
 
-    def rough_candidates(self, cluster: int, shape: Indices, gpus: FloatArray) -> Candidates:
-        """At the textbook MFU and with no batch: enough to tell which batches are worth pricing."""
-        chosen = self.clusters[cluster]
-        flops = flops_per_token(self.arrays, self.context)[shape]
-        later_flops = sum(
-            (it.tokens or 0) * flops_per_token(self.arrays, it.context or self.context)[shape]
-            for it in self.later_phases
+    def _serving_costs(self, rental: int, shape: Indices) -> ServingCosts[FloatArray]:
+        cluster, names = self.clusters[rental], [each.name for each in fields(ServingCosts)]
+        settings = self.traffic, cluster.gpu, cluster.serving_price
+
+        def compute(new: Indices) -> FloatArray:
+            costs = serving_costs(take_shapes(self.arrays, new), *settings)
+            return np.column_stack([getattr(costs, name) for name in names])
+
+        rows = self._by_shape(shape, ("serving", *settings), compute).reshape(-1, len(names))
+        return ServingCosts(**dict(zip(names, rows.T, strict=True)))
+
+    def serving(self, shape: Indices) -> CheapestServing:
+        rentals = np.unique(self.rentals)
+        dollars = np.array([self._serving_costs(it, shape).dollars_per_token for it in rentals])
+        return CheapestServing(dollars.min(axis=0), rentals[dollars.argmin(axis=0)])
+
+    def serving_log_sd(self, shape: Indices) -> FloatArray:
+        """On the cluster that serves each most cheaply."""
+
+        def compute(new: Indices) -> FloatArray:
+            spreads, cheapest = np.empty(len(new)), self.serving(new).cluster
+            for rental in np.unique(cheapest):
+                served, gpu = new[cheapest == rental], self.clusters[rental].gpu
+                shapes, costs = (
+                    take_shapes(self.arrays, served),
+                    self._serving_costs(rental, served),
+                )
+                spreads[cheapest == rental] = cost_log_sd(shapes, costs, self.traffic, gpu)
+            return spreads
+
+        servers = [(each.gpu, each.serving_price) for each in self.clusters]
+        return self._by_shape(shape, ("serving spread", self.traffic, servers), compute)
+
+    def ideal_speeds(self, cluster: int, shape: Indices) -> FloatArray:
+        """Tokens a second of each shape's kernels alone, on one GPU with endless memory."""
+        setup, sequences = (
+            self.clusters[cluster].setup,
+            -(-_IDEAL_MICRO_BATCH_TOKENS // self.context),
         )
-        overheads = chosen.estimate_overheads(self.params[shape], gpus)
+
+        def compute(new: Indices) -> FloatArray:
+            work = make_workload(take_shapes(self.arrays, new), self.context, 1, sequences)
+            alone = stack_layouts([{**_ONE_GPU, "micro_batch": sequences}])
+            parts = step_seconds(work, take(alone, np.zeros_like(new)), setup.rates)
+            return np.asarray(sequences * self.context / sum(parts[name] for name in _KERNELS))
+
+        return self._by_shape(shape, ("kernels", self.context, setup), compute)
+
+    # Candidates
+
+    def no_candidates(self) -> Candidates:
+        none = np.empty(0)
+        return self.candidates_at(0, none.astype(np.intp), none, none, none)
+
+    def candidates_at(
+        self,
+        cluster: int,
+        shape: Indices,
+        gpus: FloatArray,
+        global_batch: FloatArray | None,
+        tokens_per_s: FloatArray,
+    ) -> Candidates:
+        """At these speeds, and with later phases taken to be as efficient."""
+        chosen, params, later_tokens = self.clusters[cluster], self.params[shape], 0.0 * gpus
+        for phase in self.later_phases:
+            shapes, context = take_shapes(self.arrays, shape), phase.context or self.context
+            dearer = flops_per_token(shapes, context) / flops_per_token(shapes, self.context)
+            later_tokens += (phase.tokens or 0) * dearer
+        overheads = chosen.estimate_overheads(params, gpus)
         return Candidates(
             cluster=np.full(len(shape), cluster),
             shape=shape,
             gpus=gpus,
-            global_batch=None,
-            tokens_per_s=gpus * chosen.textbook_flops_per_s / flops,
-            speed_log_sd=0.0,
-            later_tokens=later_flops / flops,
+            global_batch=global_batch,
+            tokens_per_s=tokens_per_s,
+            speed_log_sd=np.full(len(shape), _USUAL_SPEED_LOG_SD),
+            later_tokens=later_tokens,
             start_up_hours=overheads.start_up_hours * (1 + len(self.later_phases)),
             slowdown=overheads.slowdown,
             dollars_per_hour=gpus * chosen.price,
-            **vars(chosen.gap(self.params[shape], gpus)),
+            **vars(chosen.gap(params, gpus)),
         )
 
     def candidates(
@@ -352,10 +420,8 @@ class SearchSpace:
         fastest = fastest_as_given(shapes, gpus, global_batch, self.context, setup, self.layout)
         later = later_seconds(shapes, gpus, global_batch * self.context, self.later_phases, setup)
         runs = np.isfinite(later)
-        return replace(
-            self.rough_candidates(cluster, shape, gpus),
-            global_batch=global_batch,
-            tokens_per_s=fastest.tokens_per_s * runs,
+        priced = replace(
+            self.candidates_at(cluster, shape, gpus, global_batch, fastest.tokens_per_s * runs),
             later_tokens=fastest.tokens_per_s * np.where(runs, later, 0),
-            speed_log_sd=fastest.log_sd,
         )
+        return replace(priced, speed_log_sd=fastest.log_sd) if self.holds_reserve else priced

@@ -2,6 +2,8 @@
 
 Given C, the plan minimises L(N, D) (Hoffmann et al. 2022). Given a target loss, it minimises C
 (Sardana et al. 2024). Either is a search over N alone, on a grid in log N, refined in rounds.
+
+N is a mixture's active parameters. FLOPs alone set no best sparsity, so that is an input.
 """
 
 from dataclasses import replace
@@ -9,20 +11,22 @@ from dataclasses import replace
 import numpy as np
 
 from isocost.errors import NoAnswerError
+from isocost.estimate import Estimate
 from isocost.laws.law import MOST_TOKENS, Allocator, best_size, on_budget
 from isocost.laws.variables import Points
 from isocost.messages import plans as messages
 from isocost.planning.checks import textbook_assumptions
-from isocost.planning.loss_model import EffectiveSize, LossModel, LossSamples, with_reserve
+from isocost.planning.loss_model import LossModel, LossSamples, with_reserve
 from isocost.planning.request import Request
 from isocost.planning.result import Plan
 from isocost.planning.search import TOLERANCE
-from isocost.planning.search_space import exhausted_loss, shorter_runs
+from isocost.planning.search_space import EXHAUSTED_WITHIN, lowest_loss, shorter_runs
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.shape import SERVING_FLOPS_PER_WEIGHT, textbook_flops
 
 _SIZES = (1e2, 1e16)
 _GRID, _ZOOMS = 129, 4
+_SPARSITIES = 16
 _ROUNDING = 1e-9
 
 
@@ -40,7 +44,7 @@ def tokens_for_flops(request: Request, params: FloatArray) -> FloatArray:
 def _tokens_and_objective(
     loss_model: LossModel, request: Request, params: FloatArray
 ) -> tuple[FloatArray, FloatArray]:
-    size = EffectiveSize(params=params)
+    size = loss_model.textbook_size(params, request.most_params)
     if request.target_loss is not None:
         tokens = loss_model.tokens_for_loss(request.target_loss, size)
         tokens = np.where(tokens <= request.most_tokens * (1 + _ROUNDING), tokens, np.inf)
@@ -59,7 +63,8 @@ def _out_of_reach(loss_model: LossModel, request: Request) -> NoAnswerError:
         least = float(_serving_flops(_SIZES[0], request) + textbook_flops(_SIZES[0], 1))
         return messages.flops_train_no_model(10 * least)
     tokens = shorter_runs(min(request.most_tokens, MOST_TOKENS), request.unique_tokens or np.inf)
-    lowest = float(loss_model.loss(EffectiveSize(params=_sizes(request)), tokens).min())
+    sizes = loss_model.textbook_size(_sizes(request), request.most_params)
+    lowest = float(loss_model.loss(sizes, tokens).min())
     limits = {
         "max_params": request.most_params,
         "unique_tokens": request.unique_tokens,
@@ -78,7 +83,7 @@ def _best_run(loss_model: LossModel, request: Request) -> LossSamples:
         if np.isinf(objective[best]):
             raise _out_of_reach(loss_model, request)
         low, high = params[max(best - 1, 0)], params[min(best + 1, _GRID - 1)]
-    size = EffectiveSize(params=float(params[best]))
+    size = loss_model.textbook_size(float(params[best]), request.most_params)
     return LossSamples(
         loss_model=loss_model, size=size, tokens=float(tokens[best]), reference=request.reference
     )
@@ -89,7 +94,8 @@ def _best_run_within_corpus(loss_model: LossModel, request: Request) -> LossSamp
     run = _best_run(loss_model, request)
     if request.target_loss is not None or request.unique_tokens is None:
         return run
-    enough = exhausted_loss(loss_model, request, EffectiveSize(params=_sizes(request)))
+    every_size = loss_model.textbook_size(_sizes(request), request.most_params)
+    enough = lowest_loss(loss_model, request, every_size) * (1 + EXHAUSTED_WITHIN)
     if loss_model.loss(run.size, run.tokens) >= enough:
         return run
     params = np.geomspace(_sizes(request)[0], run.size.params, _GRID)
@@ -97,10 +103,10 @@ def _best_run_within_corpus(loss_model: LossModel, request: Request) -> LossSamp
         longest = np.maximum(tokens_for_flops(request, params), 1)
         tokens = shorter_runs(longest, request.unique_tokens)
         flops = textbook_flops(params, tokens) + _serving_flops(params, request)
-        losses = loss_model.loss(EffectiveSize(params=params), tokens)
+        losses = loss_model.loss(loss_model.textbook_size(params, request.most_params), tokens)
         flops[losses > enough * (1 + _ROUNDING)] = np.inf
         length, best = divmod(int(flops.argmin()), _GRID)
-        size = EffectiveSize(params=float(params[best]))
+        size = loss_model.textbook_size(float(params[best]), request.most_params)
         params = np.geomspace(params[max(best - 1, 0)], params[best], _GRID)
     return replace(run, size=size, tokens=float(tokens[length, best]))
 
@@ -116,26 +122,44 @@ def iso_loss_curve(
     return tuple(zip(sizes.tolist(), (flops / flops.min(initial=np.inf)).tolist(), strict=True))
 
 
+def flops_against_sparsity(
+    loss_model: LossModel, request: Request, params: float, most: float
+) -> tuple[tuple[float, float], ...]:
+    """Each sparsity up to `most`, with the least FLOPs of any size near `params` for the target."""
+    sparsity = np.geomspace(1, most, _SPARSITIES)
+    sparse = replace(loss_model, textbook_sparsity=sparsity[:, None])
+    _, flops = _tokens_and_objective(sparse, request, params * np.geomspace(1 / 16, 16, 41))
+    return tuple(zip(sparsity.tolist(), flops.min(axis=1).tolist(), strict=True))
+
+
+def best_active_size(loss_model: LossModel, flops: float, sparsity: float) -> Estimate:
+    """The law's best size for this compute, in active parameters at that sparsity."""
+    return best_size(loss_model.law, flops)
+
+
 def textbook_plan(loss_model: LossModel, request: Request) -> Plan:
     run, _ = with_reserve(request, lambda aimed: (_best_run_within_corpus(loss_model, aimed), None))
     params, flops = run.size.params, textbook_flops(run.size.params, run.tokens)
     curve = iso_loss_curve(loss_model, request, params, run.loss.value)
     near = [size for size, excess in curve if excess <= 1 + TOLERANCE] or [params]
+    sparsity = float(run.size.sparsity)
+    planned = Points(params, run.tokens, expert_sparsity=sparsity)
     return Plan(
-        params=params,
+        params=params * sparsity,
+        active_params=params,
         tokens=run.tokens,
         loss=run.loss,
         flops=flops,
         serving_flops=float(_serving_flops(params, request)),
         epochs=request.epochs(run.tokens),
-        best_size=best_size(loss_model.law, flops),
+        best_size=best_active_size(loss_model, flops, sparsity),
         sizes_within_2_percent=(min(near), max(near)),
         chance_of_target=run.chance_of(request.target_loss),
         request=request,
         law_name=loss_model.law.name,
         law=loss_model.law,
         valley=curve,
-        assumptions=tuple(textbook_assumptions(loss_model, request, Points(params, run.tokens))),
+        assumptions=tuple(textbook_assumptions(loss_model, request, planned)),
     )
 
 
@@ -167,6 +191,7 @@ def rule_plan(rule: Allocator, request: Request, flops: float) -> Plan:
     run = Points(size.value, flops / textbook_flops(size.value, 1))
     return Plan(
         params=size.value,
+        active_params=size.value,
         tokens=float(np.asarray(run.tokens)),
         loss=rule.loss_for_flops(flops),
         flops=flops,

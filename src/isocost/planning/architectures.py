@@ -1,0 +1,115 @@
+"""The best dense model beside the best mixture of experts, and what the mixture saves.
+
+The saving compares the two at the plan's loss. In each draw d of the law, the mixture ends on some
+loss L_d, and the dense run grows or shrinks, in size and tokens alike, until it does too:
+
+    saving_d = 1 − the mixture's cost / the dense run's cost for L_d
+
+What the law gets wrong about both cancels, and so does the overhead of a real project. The effect
+of experts does not, and the errors in speed and serving cost are taken as independent.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from isocost.estimate import Estimate
+from isocost.laws.law import estimate_from
+from isocost.planning.bill import Bill, cost_and_hours
+from isocost.planning.costing import CostedCandidates
+from isocost.planning.loss_model import normal_draws
+from isocost.planning.request import DEFAULT_DEADLINE_HOURS, ENDLESS_HOURS, Architecture, Request
+from isocost.planning.result import BestModel
+from isocost.planning.search import Search, choose, lean
+from isocost.planning.selection import answer_if_any
+
+Runs = dict[Architecture, CostedCandidates]
+"""An architecture is left out where none of its shapes is within the limits."""
+
+
+@dataclass(frozen=True)
+class Architectures:
+    search: Search
+    """Over every shape, also where the plan's were named."""
+    best: Runs
+    same_loss: Runs
+    """The cheapest for the plan's loss."""
+    request: Request
+
+    def best_model(self, architecture: Architecture) -> BestModel | None:
+        if (run := self.best.get(architecture)) is None:
+            return None
+        bill = Bill.of(run)
+        cost, hours = cost_and_hours(run, bill, self.request.target_loss)
+        return BestModel(
+            shape=bill.shape,
+            params=bill.shape.total_params,
+            active_params=bill.shape.active_params,
+            tokens=bill.tokens,
+            loss=run.loss_samples.loss,
+            cost=cost,
+            hours=hours,
+            gpu=bill.cluster.gpu.name,
+            gpus=bill.gpus,
+        )
+
+    @property
+    def saving(self) -> Estimate | None:
+        if self.same_loss.keys() != {"dense", "moe"}:
+            return None
+        dense, mixture = (self.same_loss[each].central for each in ("dense", "moe"))
+        value = float(1 - mixture.dollars[0] / dense.dollars[0])
+        if not dense.loss_samples.law_has_draws:
+            return Estimate(value)
+        growth = dense.loss_samples.compute_to_reach(mixture.loss_samples.losses)
+        bills = [Bill.of(each) for each in (dense, mixture)]
+        speed_sd = math.hypot(*(each.tuned.log_sds["speed"] for each in bills))
+        training = mixture.training_dollars * np.exp(speed_sd * normal_draws(len(growth), "speed"))
+        serving, dense_cost = mixture.serving_dollars, dense.training_dollars * growth
+        if dense.request.served_tokens:
+            serving_sd = np.hypot(
+                *dense.space.serving_log_sd(np.array([dense.shape, mixture.shape]))
+            )
+            serving = serving * np.exp(serving_sd * normal_draws(len(growth), "serving cost"))
+            dense_cost += dense.serving_dollars * np.sqrt(growth)
+        return estimate_from(value, 1 - (training + serving) / dense_cost)
+
+
+def _for_same_loss(search: Search, request: Request, *, spends_limit: bool) -> Runs:
+    """Where the plan's loss is all that its limits allow, the other may have to take longer."""
+    if not (spends_limit and request.most_gpus):
+        search.explore(lean(request))
+    found: Runs = {}
+    for architecture in search.space.architectures(request):
+        asked = replace(request, architecture=architecture)
+        run = None if spends_limit and request.most_gpus else choose(search, asked)
+        if run is None and spends_limit:
+            run = choose(search, replace(asked, deadline_hours=ENDLESS_HOURS))
+        if run is not None:
+            found[architecture] = run
+    return found
+
+
+def compare_architectures(
+    search: Search, plan: CostedCandidates, request: Request
+) -> Architectures:
+    """`request` is the user's, which `plan` answers."""
+    same_loss, spends_limit = plan.same_loss, request.goal == "loss" and request.flops is None
+    if search.space.named:
+        hours = request.deadline_hours or max(DEFAULT_DEADLINE_HOURS, plan.central.hours[0])
+        free = replace(same_loss, deadline_hours=hours, exact_gpus=False, global_batch=None)
+        search = Search(search.space.lattice)
+        runs = _for_same_loss(search, replace(free, architecture="any"), spends_limit=False)
+        return Architectures(search, runs, runs, request)
+    own, other = {plan.architecture: plan}, "dense" if plan.architecture == "moe" else "moe"
+    asked = replace(request, architecture=other)
+    if not search.space.architectures(asked):
+        return Architectures(search, own, own, request)
+    rival = None if request.flops is not None else answer_if_any(search, asked)
+    best = own if rival is None else own | {other: rival}
+    if request.goal == "cost" and request.flops is None:
+        return Architectures(search, best, best, request)
+    same_loss = replace(same_loss, architecture=other)
+    runs = own | _for_same_loss(search, same_loss, spends_limit=spends_limit)
+    return Architectures(search, best if request.flops is None else runs, runs, request)
