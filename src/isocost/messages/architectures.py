@@ -86,7 +86,7 @@ def mixture_shown_by_borrowed_effect() -> str:
 def flops_set_no_sparsity(sparsity: float) -> str:
     taken = "is dense" if sparsity == 1 else f"has {sparsity:.3g} times its active size in all"
     return (
-        f"The model {taken}. In FLOPs alone a sparser mixture of experts is always better, and only "
-        f"memory, traffic and serving stop it: give {option('budget')}, or a target and "
+        f"The model {taken}. In FLOPs alone a sparser mixture of experts is always better, and "
+        f"only memory, traffic and serving stop it: give {option('budget')}, or a target and "
         f"{option('gpu')}, for the best sparsity."
     )

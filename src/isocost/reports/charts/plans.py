@@ -1,9 +1,10 @@
-"""Charts of a plan: what other sizes, shapes, deadlines and losses would cost."""
+"""Charts of a plan: what other sizes, sparsities, shapes, deadlines and losses would cost."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from isocost.reports.chart import (
     LOSS,
     NUMBER,
     PARAMS,
+    PERCENT,
     Axis,
     Chart,
     Dots,
@@ -38,11 +40,15 @@ from isocost.reports.chart import (
 from isocost.reports.charts import laws
 from isocost.reports.charts.speeds import breakdown_charts
 from isocost.reports.summaries.plan_overview import (
+    parameters,
+    quoted_active,
     quoted_cost,
     quoted_hours,
     quoted_loss,
     quoted_params,
     quoted_tokens,
+    shape_in_brief,
+    shape_name,
     tokens_a_parameter,
 )
 from isocost.units import format_count, format_dollars, format_hours, format_scientific
@@ -51,19 +57,20 @@ _MOST_EXTRA_COST = 0.5
 _EXTRA_COSTS = (-np.inf, 0.02, 0.05, 0.1, 0.25, np.inf)
 _SIZE_STEP = 1.2
 _THIS_PLAN = ["this plan"]
+_IN_FLOPS = Style(GREY, dash=DASHED, width=1.5)
 _COST = Axis("Cost", DOLLARS)
 
 
 def plan_charts(plan: Plan, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Chart | Figure | None]:
     yield from _figures(plan)
     loss = plan.loss.value if plan.loss else np.nan
-    run = laws.Runs(*np.array([[plan.params], [plan.tokens], [loss]]))
+    run = laws.Runs(*np.array([[plan.active_params], [plan.tokens], [loss]]))
     drawn = laws.named_apart(plan.law, *overlay)
     if overlay:
         yield laws.best_size_chart(drawn, run, planned=True)
     yield _valley(plan)
     if isinstance(plan, PricedPlan):
-        yield from (draw(plan) for draw in (_deadline, _budget, _shapes, _serving))
+        yield from (draw(plan) for draw in (_sparsity, _deadline, _budget, _shapes, _serving))
     yield laws.plane_chart(drawn, run, planned=True)
     if not overlay and not isinstance(plan, PricedPlan):
         yield laws.best_size_chart(drawn, run, planned=True)
@@ -79,14 +86,15 @@ def _figure(label: str, quote: Quote) -> Figure:
 def _figures(plan: Plan) -> Iterator[Figure]:
     shape = ""
     if isinstance(plan, PricedPlan):
-        shape = f"{plan.shape.width} wide, {plan.shape.layers} layers"
+        shape = shape_in_brief(plan.shape)
         yield _figure("Cost", quoted_cost(plan))
         yield _figure("Time", quoted_hours(plan))
         price = f", {format_dollars(plan.price)}/h" if plan.cost_unit == "dollars" else ""
         yield Figure("GPUs", f"{plan.gpus:,}", plan.gpu + price)
     else:
         yield Figure("FLOPs", format_scientific(plan.flops), "counted as 6ND")
-    yield Figure("Parameters", quoted_params(plan), shape or f"by {plan.law_name}")
+    about_size = filter(None, [quoted_active(plan), shape or f"by {plan.law_name}"])
+    yield Figure("Parameters", quoted_params(plan), "; ".join(about_size))
     yield Figure("Tokens", quoted_tokens(plan), tokens_a_parameter(plan))
     if plan.loss:
         yield _figure("Loss", quoted_loss(plan))
@@ -94,15 +102,22 @@ def _figures(plan: Plan) -> Iterator[Figure]:
 
 def _tips(options: Sequence[Option]) -> list[str]:
     return [
-        f"{it.shape.name} on {format_count(it.tokens)} tokens: {format_hours(it.hours)} on "
+        f"{shape_name(it.shape)} on {format_count(it.tokens)} tokens: {format_hours(it.hours)} on "
         f"{it.gpus:,} × {it.gpu} for {format_dollars(it.cost)}"
         for it in options
     ]
 
 
+def _every_shape(plan: PricedPlan) -> list[Option]:
+    """Those of the plan's architecture, named or not, from the cheapest up."""
+    options = [*plan.alternatives.by_shape, *plan.alternatives.unnamed]
+    alike = [it for it in options if (it.shape.experts > 1) == (plan.sparsity > 1)]
+    return sorted(alike, key=attrgetter("cost"))
+
+
 def _valley_floor(options: Sequence[Option]) -> list[Option]:
     """The cheapest of each size, if it is cheaper than all the smaller or all the larger ones."""
-    cheapest = {round(math.log(it.params, _SIZE_STEP)): it for it in reversed(options)}
+    cheapest = {round(math.log(it.active_params, _SIZE_STEP)): it for it in reversed(options)}
     by_size = [cheapest[size] for size in sorted(cheapest)]
     cost = column(by_size, "cost")
     from_left, from_right = np.minimum.accumulate(cost), np.minimum.accumulate(cost[::-1])[::-1]
@@ -115,16 +130,16 @@ def _valley(plan: Plan) -> Chart | None:
     sizes, flops = np.array(plan.valley).T
     extra_flops = np.where(flops <= 1 + _MOST_EXTRA_COST, flops - 1, np.nan)
     shown = np.where(np.isnan(extra_flops), np.nan, sizes)
-    options = plan.alternatives.by_shape if isinstance(plan, PricedPlan) else ()
-    in_flops = Style(GREY, dash=DASHED, width=1.5) if options else Style()
+    options = _every_shape(plan) if isinstance(plan, PricedPlan) else []
+    in_flops = _IN_FLOPS if options else Style()
     layers: list[Layer] = [Line(shown, extra_flops, style=in_flops, name="in FLOPs")]
-    extra = np.interp(plan.params, sizes, flops) - 1
+    extra = np.interp(plan.active_params, sizes, flops) - 1
     caption = "What each size needs to reach the plan's loss, over the least that any size needs."
     if options and isinstance(plan, PricedPlan):
         least = column(options, "cost").min()
         near = [it for it in options if it.cost <= least * (1 + _MOST_EXTRA_COST)]
         each, floor = (
-            (column(it, "params"), column(it, "cost") / least - 1)
+            (column(it, "active_params"), column(it, "cost") / least - 1)
             for it in (near, _valley_floor(near))
         )
         layers += [
@@ -133,9 +148,50 @@ def _valley(plan: Plan) -> Chart | None:
         ]
         extra = plan.cost.value / least - 1
         caption += " Dollars follow each shape's real speed, and FLOPs do not."
-    layers.append(Dots(plan.params, extra, style=CHOSEN, labels=_THIS_PLAN))
+    layers.append(Dots(plan.active_params, extra, style=CHOSEN, labels=_THIS_PLAN))
     axis = Axis("Extra cost for the same loss", CHANGE)
-    return Chart.of("valley", "What another size would cost", caption, Plot(PARAMS, axis, layers))
+    across = replace(PARAMS, title=parameters(plan).capitalize())
+    return Chart.of("valley", "What another size would cost", caption, Plot(across, axis, layers))
+
+
+def _sparsity(plan: PricedPlan) -> Chart | None:
+    options, curve = (
+        plan.alternatives.cost_against_sparsity,
+        plan.alternatives.flops_against_sparsity,
+    )
+    if len(options) < 2:
+        return None
+    sparsity, cost = (
+        column(options, "params") / column(options, "active_params"),
+        column(options, "cost"),
+    )
+    along, flops = np.array(curve).T
+    of_first = flops / np.interp(sparsity[0], along, flops)
+    of_first[~np.isfinite(flops)] = np.nan
+    labels = [f"{it.shape.experts} experts" if it.shape.experts > 1 else "dense" for it in options]
+    labels = [
+        "" if it.shape == plan.shape else label for it, label in zip(options, labels, strict=True)
+    ]
+    layers: list[Layer] = [
+        Line(along, of_first, style=_IN_FLOPS, name="in FLOPs"),
+        Line(sparsity, cost / cost[0], name="in dollars"),
+        Dots(sparsity, cost / cost[0], labels=labels, tips=_tips(options)),
+        Dots(plan.sparsity, plan.cost.value / cost[0], style=CHOSEN, labels=_THIS_PLAN),
+    ]
+    first = "dense model" if options[0].shape.experts == 1 else "least sparse mixture"
+    return Chart.of(
+        "sparsity",
+        "What another sparsity would cost",
+        f"The cheapest way to the plan's loss at each sparsity, over that of the best {first}. "
+        "FLOPs fall without end. Dollars also pay for memory, traffic between GPUs and serving. "
+        "The lines stop where the evidence does.",
+        Plot(
+            Axis("Total over active parameters", NUMBER, log=True),
+            Axis("Cost for the same loss", PERCENT, low=0),
+            layers,
+            label_sides=["top-right", "top", "bottom"],
+        ),
+    )
 
 
 def _chosen(plan: PricedPlan, x: float, label: str) -> list[Layer]:
@@ -206,7 +262,7 @@ def _budget(plan: PricedPlan) -> Chart | None:
 
 
 def _shapes(plan: PricedPlan) -> Chart | None:
-    cheapest = {it.shape: it for it in reversed(plan.alternatives.by_shape)}
+    cheapest = {it.shape.name: it for it in reversed(_every_shape(plan))}
     options = list(cheapest.values())
     if len(options) < 2:
         return None

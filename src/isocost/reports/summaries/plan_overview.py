@@ -23,12 +23,14 @@ from isocost.laws.published import PUBLISHED
 from isocost.messages import flag
 from isocost.planning.exports.folder import TRAINERS
 from isocost.planning.exports.launch import PricedRun
-from isocost.planning.result import Plan, PricedPlan
+from isocost.planning.result import BestModel, Plan, PricedPlan
 from isocost.results import BillTable, Commands, Facts, Notes, Section
 from isocost.runs.options import ReadOptions
+from isocost.shapes.shape import Shape
 from isocost.units import (
     format_count,
     format_dollars,
+    format_loss,
     format_round_dollars,
     format_scientific,
     leading_place,
@@ -61,10 +63,8 @@ def overview(plan: Plan) -> list[Section]:
         return [Facts("Run", list(_textbook_rows(plan))), Notes(_RISKS, risks), _next_step(plan)]
     largest = sorted(_priced_risks(plan), key=_BY_SIZE, reverse=True)
     ranked = sorted([*largest, *_left_out(plan)][:_RISKS_SHOWN], key=_BY_SIZE, reverse=True)
-    rows = list(_priced_rows(plan))
-    if rival := _rival(plan):
-        rows.append(("the best", rival))
-    elif plan.regret is not None and _regret(plan) not in ranked:
+    rows = [*_priced_rows(plan), *_architecture_rows(plan)]
+    if plan.regret is not None and plan.best_for_same_loss is None and _regret(plan) not in ranked:
         rows.append(("choice", f"{_could_waste(plan)} against the best size and shape"))
     risks = [risk.text for risk in ranked]
     return [Facts("Run", rows), _bill(plan), Notes(_RISKS, risks), _next_step(plan)]
@@ -78,6 +78,14 @@ def quoted_params(plan: Plan) -> str:
     if isinstance(plan, PricedPlan) or plan.params == plan.request.most_params:
         return format_count(plan.params)
     return _like_best_size(plan, plan.params)
+
+
+def quoted_active(plan: Plan) -> str:
+    """Empty for a dense model."""
+    if plan.sparsity == 1:
+        return ""
+    active = plan.active_params
+    return f"{format_count(active) if isinstance(plan, PricedPlan) else _like_best_size(plan, active)} active"
 
 
 def quoted_tokens(plan: Plan) -> str:
@@ -143,7 +151,8 @@ def chance_in_words(chance: float) -> str:
 
 def headline(plan: Plan) -> str:
     verb = "Train" if plan.request.checkpoint is None else "Continue training"
-    run = f"{verb} {quoted_params(plan)} parameters on {quoted_tokens(plan)} tokens"
+    active = f" ({active})" if (active := quoted_active(plan)) else ""
+    run = f"{verb} {quoted_params(plan)} parameters{active} on {quoted_tokens(plan)} tokens"
     if plan.loss is not None:
         run += f", to a loss of {quoted_loss(plan)}"
     if not isinstance(plan, PricedPlan):
@@ -168,7 +177,13 @@ def _two_digits(number: float) -> str:
 
 
 def tokens_a_parameter(plan: Plan) -> str:
-    return f"{_two_digits(plan.tokens / plan.params)} tokens a parameter"
+    each = "a parameter" if plan.sparsity == 1 else "an active parameter"
+    return f"{_two_digits(plan.tokens / plan.active_params)} tokens {each}"
+
+
+def parameters(plan: Plan) -> str:
+    """What the sizes that a plan compares are counted in."""
+    return "parameters" if plan.sparsity == 1 else "active parameters"
 
 
 def _length(plan: Plan) -> str:
@@ -204,17 +219,27 @@ def _textbook_rows(plan: Plan) -> Iterator[Row]:
     if plan.sizes_within_2_percent is not None:
         least, most = (_like_best_size(plan, size) for size in plan.sizes_within_2_percent)
         if least != most:
-            yield "near the best", f"{least} to {most} parameters need at most 2% more compute"
+            sizes = f"{least} to {most} {parameters(plan)}"
+            yield "near the best", f"{sizes} need at most 2% more compute"
     yield "training", f"{format_scientific(plan.flops)} FLOPs as 6ND"
     if plan.serving_flops:
         served = format_count(plan.request.served_tokens)
         yield "serving", f"{format_scientific(plan.serving_flops)} FLOPs for {served} tokens"
 
 
+def shape_name(shape: Shape) -> str:
+    return f"{shape.name}, {shape.top_k} of {shape.experts}" if shape.experts > 1 else shape.name
+
+
+def shape_in_brief(shape: Shape) -> str:
+    experts = f", {shape.top_k} of {shape.experts} experts" if shape.experts > 1 else ""
+    return f"{shape.width} wide, {shape.layers} layers{experts}"
+
+
 def _priced_rows(plan: PricedPlan) -> Iterator[Row]:
     shape, request = plan.shape, plan.request
     length = "" if request.checkpoint else f", {_length(plan)}"
-    yield "model", f"{shape.width} wide, {shape.layers} layers, context {plan.context:,}{length}"
+    yield "model", f"{shape_in_brief(shape)}, context {plan.context:,}{length}"
     if plan.loss is not None:
         yield "loss", f"on {_corpus(plan)}, {_law(plan)}"
     at_hand = request.most_gpus or 0
@@ -234,17 +259,40 @@ def _priced_rows(plan: PricedPlan) -> Iterator[Row]:
         yield "exported", written + missing if plan.exported.left_out else written
 
 
-def _rival(plan: PricedPlan) -> str | None:
-    best = plan.best_for_same_loss
-    if best is None:
+def _best_model(plan: PricedPlan, best: BestModel) -> str:
+    active = f", {format_count(best.active_params)} active" if best.shape.experts > 1 else ""
+    run = f"{format_count(best.params)} ({best.shape.name}{active}) on {format_count(best.tokens)} tokens"
+    if plan.best_for_same_loss is None:
+        return f"{run}: loss {format_loss(best.loss.value)} for {about(plan, best.cost.value)}"
+    saved = 1 - best.cost.value / plan.cost.value
+    change = f"{saved:.0%} less" if saved > 0 else f"{-saved:.0%} more"
+    return f"{run}: this loss for {change if abs(saved) >= _NOTABLE_SAVING else 'about as much'}"
+
+
+def quoted_saving(plan: PricedPlan) -> str | None:
+    saving = plan.moe_saving
+    if saving is None:
         return None
-    saved = 1 - best.cost / plan.cost.value
-    if saved < _NOTABLE_SAVING:
-        return "no other model was found that reaches this loss for much less"
-    return (
-        f"{format_count(best.params)} ({best.shape.name}) on "
-        f"{format_count(best.tokens)} tokens: this loss for {saved:.0%} less"
-    )
+    if saving.value >= 0:
+        return (
+            f"the mixture costs {saving.format(_percent)} less than the dense model for this loss"
+        )
+    ends = (None if end is None else -end for end in (saving.high, saving.low))
+    extra = Estimate(-saving.value, *ends).format("{:.0%}".format)
+    return f"none: the mixture costs {extra} more than the dense model for this loss"
+
+
+def _percent(share: float) -> str:
+    return f"{min(share, 0.99):.0%}"
+
+
+def _architecture_rows(plan: PricedPlan) -> Iterator[Row]:
+    if plan.best_dense is None and plan.best_moe is None:
+        return
+    for label, best in (("best dense", plan.best_dense), ("best mixture", plan.best_moe)):
+        yield label, "none is within the limits" if best is None else _best_model(plan, best)
+    if saving := quoted_saving(plan):
+        yield "saving", saving
 
 
 # The bill
@@ -393,11 +441,11 @@ def _textbook_risks(plan: Plan) -> Iterator[str]:
     if plan.params >= _AT_THE_CAP * (plan.request.most_params or math.inf):
         yield f"{flag('max_params')} holds the size down. The law's best is {quote_count(best)}."
     elif best.low is not None and best.high is not None:
-        sizes = quote_count(best.scaled(plan.params / best.value)).interval
+        sizes = quote_count(best.scaled(plan.active_params / best.value)).interval
         waste = ""
         if plan.valley:
             # If the best size is k times the planned one, the plan is 1/k along the iso-loss curve.
-            off = [plan.params * best.value / end for end in (best.low, best.high)]
+            off = [plan.active_params * best.value / end for end in (best.low, best.high)]
             most = 1 - 1 / np.interp(off, *np.transpose(plan.valley)).max()
             waste = f": this one could waste {max(most, 0.01):.0%} of the compute"
         yield f"The best size may be {sizes}{waste}."

@@ -5,20 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from isocost.estimate import Estimate, quote_count, quote_dollars, quote_hours
+from isocost.estimate import Estimate, quote_count, quote_dollars, quote_hours, quote_loss
 from isocost.reports.summaries.plan_overview import (
     about,
     chance_in_words,
     headline,
     overview,
+    parameters,
     quoted_loss,
+    shape_in_brief,
+    shape_name,
 )
 from isocost.reports.summaries.speeds import serving_facts
 from isocost.results import Facts, Notes, Section, Summary, Table
 from isocost.units import format_count, format_dollars, format_hours, format_loss, format_scientific
 
 if TYPE_CHECKING:
-    from isocost.planning.result import Exported, NextRuns, Option, Plan, PricedPlan, StackPrice
+    from isocost.planning.result import (
+        BestModel,
+        Exported,
+        NextRuns,
+        Option,
+        Plan,
+        PricedPlan,
+        StackPrice,
+    )
 
 Row = tuple[str, str]
 
@@ -28,10 +39,12 @@ _MOST_FRONTIER_ROWS = 5
 def _model_rows(plan: Plan) -> Iterator[Row]:
     epochs = "" if plan.epochs is None else f", {plan.epochs:.3g} epochs"
     yield "parameters", format_count(plan.params, 4)
-    yield (
-        "tokens",
-        f"{format_count(plan.tokens)} ({plan.tokens / plan.params:,.1f} a parameter{epochs})",
-    )
+    each = "a parameter"
+    if plan.sparsity > 1:
+        each = "an active parameter"
+        yield "active", f"{format_count(plan.active_params, 4)}, one in {plan.sparsity:.1f}"
+    length = f"{plan.tokens / plan.active_params:,.1f} {each}{epochs}"
+    yield "tokens", f"{format_count(plan.tokens)} ({length})"
     if plan.loss is not None:
         yield "loss", str(quoted_loss(plan))
     elif plan.loss_notes:
@@ -43,13 +56,15 @@ def _model_rows(plan: Plan) -> Iterator[Row]:
     yield "compute", f"{format_scientific(plan.flops)} FLOPs as 6ND"
     if plan.sizes_within_2_percent is not None:
         least, most = map(format_count, plan.sizes_within_2_percent)
-        yield "near the best", f"{least} to {most} parameters reach this loss for at most 2% more"
+        sizes = f"{least} to {most} {parameters(plan)}"
+        yield "near the best", f"{sizes} reach this loss for at most 2% more"
     if plan.best_size.low is not None:
         fresh = ", on fresh tokens" if plan.request.unique_tokens else ""
         unserved = ", with nothing served" if plan.request.served_tokens else ""
+        sparse = " and sparsity, in active parameters" if plan.sparsity > 1 else ""
         yield (
             "the law's best size",
-            f"{quote_count(plan.best_size)} for this compute{fresh}{unserved}",
+            f"{quote_count(plan.best_size)} for this compute{sparse}{fresh}{unserved}",
         )
 
 
@@ -119,11 +134,35 @@ def _launch_rows(plan: PricedPlan) -> Iterator[Row]:
     yield "peak learning rate", format_scientific(training.learning_rate)
 
 
+def _size(model: Option | BestModel) -> str:
+    active = f" ({format_count(model.active_params)} active)" if model.shape.experts > 1 else ""
+    return format_count(model.params) + active
+
+
+def _architectures_table(plan: PricedPlan) -> Table:
+    def cells(best: BestModel) -> tuple[str, ...]:
+        return (
+            shape_in_brief(best.shape),
+            _size(best),
+            format_count(best.tokens),
+            str(quote_loss(best.loss)),
+            f"{best.gpus:,} × {best.gpu}",
+            quote_hours(best.hours).value,
+            str(quote_dollars(best.cost)),
+        )
+
+    labels = "shape", "parameters", "tokens", "loss", "GPUs", "time", "cost"
+    both = {"dense": plan.best_dense, "mixture of experts": plan.best_moe}
+    found = {name: cells(best) for name, best in both.items() if best is not None}
+    rows = list(zip(labels, *found.values(), strict=True)) if found else []
+    return Table("The best of each architecture", ["", *found], rows)
+
+
 def _options_table(title: str, options: Sequence[Option]) -> Table:
     rows = [
         (
-            option.shape.name,
-            format_count(option.params),
+            shape_name(option.shape),
+            _size(option),
             format_count(option.tokens),
             "n/a" if option.loss is None else format_loss(option.loss),
             f"{option.gpus:,} × {option.gpu}",
@@ -152,15 +191,15 @@ def _comparisons(plan: PricedPlan) -> Iterator[str]:
                 f"{rule.real.cost / plan.cost.value:.2f} times this plan."
             )
         yield (
-            f"For this loss, 20 tokens a parameter means {format_count(rule.params)} on "
+            f"For this loss, 20 tokens a parameter means a dense {format_count(rule.params)} on "
             f"{format_count(rule.tokens)}, which 6ND at 40% MFU quotes at "
             f"{format_dollars(rule.quoted_cost)}. {real}"
         )
     if even := plan.alternatives.break_even:
         smaller, larger = even.smaller, even.larger
         yield (
-            f"{format_count(smaller.params)} on {format_count(smaller.tokens)} tokens has the loss "
-            f"of {format_count(larger.params)} on {format_count(larger.tokens)}. It costs "
+            f"{_size(smaller)} on {format_count(smaller.tokens)} tokens has the loss "
+            f"of {_size(larger)} on {format_count(larger.tokens)}. It costs "
             f"{format_dollars(smaller.training_cost - larger.training_cost)} more to train, and "
             f"starts to pay after {format_count(even.served_tokens, 2)} served tokens."
         )
@@ -224,6 +263,8 @@ def summarise_priced(plan: PricedPlan) -> Summary:
             Facts("Launch", list(_launch_rows(plan))),
             *([serving_facts(plan.serving)] if plan.serving else []),
             Facts("Cost of this loss under each uncertainty alone, the largest first", by_source),
+            _architectures_table(plan),
+            _options_table("By sparsity, for the same loss", alternatives.cost_against_sparsity),
             _options_table("The best for the same loss", [best] if best else []),
             _options_table("Runners-up", alternatives.runners_up),
             _options_table("Sooner or later", _thinned(alternatives.cost_against_time)),
