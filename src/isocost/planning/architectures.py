@@ -102,7 +102,8 @@ def compare_architectures(
         search = Search(search.space.lattice)
         runs = _for_same_loss(search, replace(free, architecture="any"), spends_limit=False)
         return Architectures(search, runs, runs, request)
-    own, other = {plan.architecture: plan}, "dense" if plan.architecture == "moe" else "moe"
+    own: Runs = {plan.architecture: plan}
+    other: Architecture = "dense" if plan.architecture == "moe" else "moe"
     asked = replace(request, architecture=other)
     if not search.space.architectures(asked):
         return Architectures(search, own, own, request)

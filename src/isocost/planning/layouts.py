@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from isocost.errors import InputError, IsocostError
-from isocost.hardware.layout import SPLITS, LayoutArrays, make_workload, stack_layouts, stated_gpus
+from isocost.hardware.layout import (
+    LAYOUT_FIELDS,
+    SPLITS,
+    LayoutArrays,
+    make_workload,
+    stack_layouts,
+    stated_gpus,
+)
 from isocost.hardware.memory import usable_gb
 from isocost.hardware.prediction import Speed, predict_speed
 from isocost.hardware.search import (
@@ -25,7 +32,8 @@ from isocost.hardware.search import (
 )
 from isocost.hardware.setup import Setup
 from isocost.messages import requests as messages
-from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, stack_shapes
+from isocost.planning.cache import cached_rows, shared_table
+from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, stack_shapes, take
 from isocost.shapes.shape import Shape
 
 GivenLayout = Mapping[str, Any]
@@ -73,6 +81,24 @@ def _offers(setup: Setup, layout: GivenLayout) -> bool:
     return all(layout.get(name) in (None, *names) for name, names in choices.items())
 
 
+def _cached_fastest(
+    shapes: ShapeArrays, gpus: Numbers, global_batch: Numbers, context: int, setup: Setup
+) -> Fastest:
+    """`fastest_layouts`, searching only for workloads that this process has not met."""
+    work = make_workload(shapes, context, gpus, global_batch)
+    keys = np.column_stack([*vars(shapes).values(), work.gpus, work.global_batch])
+
+    def search(new: list[int]) -> FloatArray:
+        run = work.gpus[new], work.global_batch[new], context, setup
+        layouts = fastest_layouts(take(shapes, new), *run).layouts
+        return np.column_stack([getattr(layouts, name) for name in LAYOUT_FIELDS])
+
+    table = shared_table("layouts", context, setup)
+    parts = cached_rows(table, [key.tobytes() for key in keys], search)
+    layouts = LayoutArrays(**dict(zip(LAYOUT_FIELDS, parts.T, strict=True)))
+    return Fastest(start(work, setup, layouts).kept(layouts.dp > 0))
+
+
 def fastest_as_given(
     shapes: ShapeArrays,
     gpus: Numbers,
@@ -87,7 +113,7 @@ def fastest_as_given(
     tried with every other. For a few workloads, all are.
     """
     if not layout:
-        return fastest_layouts(shapes, gpus, global_batch, context, setup)
+        return _cached_fastest(shapes, gpus, global_batch, context, setup)
     work, given = make_workload(shapes, context, gpus, global_batch), stack_layouts([layout])
     count = len(work.gpus)
     # As in `speed`, a sharding that is given holds even where it is the same as another.

@@ -39,7 +39,7 @@ _FINER_FROM_NODES = 256
 
 _COARSE_SIZES_PER_OCTAVE = 2
 _SAME_DESIGN = 0.2
-_IDEAL_MICRO_BATCH_TOKENS = 2**15
+_IDEAL_MICRO_BATCH_TOKENS = 2**20
 _KERNELS = ("matmuls", "attention", "elementwise", "loss")
 _ONE_GPU = dict.fromkeys((*SPLITS, "ep", "virtual_stages"), 1) | {
     "sharding": "none",

@@ -30,7 +30,6 @@ from isocost.shapes.shape import Shape
 from isocost.units import (
     format_count,
     format_dollars,
-    format_loss,
     format_round_dollars,
     format_scientific,
     leading_place,
@@ -84,8 +83,9 @@ def quoted_active(plan: Plan) -> str:
     """Empty for a dense model."""
     if plan.sparsity == 1:
         return ""
-    active = plan.active_params
-    return f"{format_count(active) if isinstance(plan, PricedPlan) else _like_best_size(plan, active)} active"
+    if isinstance(plan, PricedPlan):
+        return f"{format_count(plan.active_params)} active"
+    return f"{_like_best_size(plan, plan.active_params)} active"
 
 
 def quoted_tokens(plan: Plan) -> str:
@@ -261,9 +261,10 @@ def _priced_rows(plan: PricedPlan) -> Iterator[Row]:
 
 def _best_model(plan: PricedPlan, best: BestModel) -> str:
     active = f", {format_count(best.active_params)} active" if best.shape.experts > 1 else ""
-    run = f"{format_count(best.params)} ({best.shape.name}{active}) on {format_count(best.tokens)} tokens"
+    size = f"{format_count(best.params)} ({best.shape.name}{active})"
+    run = f"{size} on {format_count(best.tokens)} tokens"
     if plan.best_for_same_loss is None:
-        return f"{run}: loss {format_loss(best.loss.value)} for {about(plan, best.cost.value)}"
+        return f"{run}: loss {quote_loss(best.loss).value} for {about(plan, best.cost.value)}"
     saved = 1 - best.cost.value / plan.cost.value
     change = f"{saved:.0%} less" if saved > 0 else f"{-saved:.0%} more"
     return f"{run}: this loss for {change if abs(saved) >= _NOTABLE_SAVING else 'about as much'}"
@@ -289,7 +290,7 @@ def _percent(share: float) -> str:
 def _architecture_rows(plan: PricedPlan) -> Iterator[Row]:
     if plan.best_dense is None and plan.best_moe is None:
         return
-    for label, best in (("best dense", plan.best_dense), ("best mixture", plan.best_moe)):
+    for label, best in (("best dense", plan.best_dense), ("best MoE", plan.best_moe)):
         yield label, "none is within the limits" if best is None else _best_model(plan, best)
     if saving := quoted_saving(plan):
         yield "saving", saving
