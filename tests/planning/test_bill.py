@@ -147,9 +147,10 @@ def test_a_proposed_model_is_what_a_team_would_build(budget):
     ],
 )
 def test_shape_flags_constrain_the_search(sizes):
-    plan = isocost.plan(budget="10k", **sizes)
+    dense = {"budget": "10k", "architecture": "dense"}
+    plan = isocost.plan(**dense, **sizes)
     assert {name: getattr(plan.shape, name) for name in sizes} == sizes
-    assert plan.loss.value == pytest.approx(isocost.plan(budget="10k").loss.value, rel=0.01)
+    assert plan.loss.value == pytest.approx(isocost.plan(**dense).loss.value, rel=0.01)
 
 
 def test_sizes_that_contradict_each_other_are_refused(cli):

@@ -89,7 +89,7 @@ def test_the_cap_can_be_lifted_and_a_stated_run_is_priced():
 
 @pytest.mark.parametrize("hardware", ["", "--gpu h100"])
 def test_a_target_past_the_cap_names_it(cli, hardware):
-    corpus = "plan --unique-tokens 2B --max-passes"
+    corpus = "plan --architecture dense --unique-tokens 2B --max-passes"
     loss = cli(f"{corpus} 4 --flops 1e21 --json").json["loss"]["value"]
     assert cli(f"{corpus} 2 --target-loss {loss} {hardware}").refused("--max-passes 2")
 
@@ -189,7 +189,8 @@ def test_a_files_profile_belongs_to_its_gpu(request_file, tmp_path):
 def test_a_flag_replaces_the_files_other_way_of_saying_the_same(request_file, config):
     file = request_file(budget=100, model="2048x16", ffn=8192, kv_heads=4, global_batch=64)
     plan = isocost.plan(file, flops=1e19, shapes=["1024x16"], batch_tokens=2**19)
-    assert plan.shape == isocost.make_shape(1024, 16) and plan.training.global_batch == 128
+    assert plan.shape == isocost.make_shape(1024, 16, ffn=3584, kv_heads=8)
+    assert plan.training.global_batch == 128
     assert plan.request.budget is None
     assert isocost.plan(file, model=config("llama.json")).shape.ffn == 5632
     assert isocost.plan(file, model="2048x16").shape.ffn == 8192
@@ -197,23 +198,17 @@ def test_a_flag_replaces_the_files_other_way_of_saying_the_same(request_file, co
         isocost.plan(request_file(law="hoffmann", target_loss=2.3), law="gadre-c4")
 
 
-@pytest.mark.parametrize("goal", ["--budget 10k", "--flops 1e21", "--target-loss 2.5"])
-def test_a_mixture_is_not_ranked_against_a_dense_model(cli, mixture, goal):
-    assert cli(f"plan {goal} --shapes 2048x24", mixture).refused("mixture", "--model")
+@pytest.mark.parametrize("goal", [{"budget": "10k"}, {"flops": 1e21}, {"target_loss": 2.5}])
+def test_a_mixture_is_ranked_against_a_dense_model(mixture, goal):
+    plan = isocost.plan(shapes=["2048x24", mixture], **goal)
+    (other,) = plan.alternatives.runners_up
+    assert (plan.shape.experts > 1) != (other.shape.experts > 1)
+    assert other.loss == pytest.approx(plan.loss.value, abs=1e-3)
 
 
-@pytest.mark.parametrize("goal", [{"budget": "10k"}, {"flops": 1e21}, {"tokens": "100B"}])
-def test_a_lone_mixture_is_priced_without_a_loss(mixture, goal):
-    plan = isocost.plan(model=mixture, **goal)
-    assert plan.loss is plan.loss_basis is plan.cost_to_reach_loss is None
-    assert "loss is not modelled" in plan.summary().headline and plan.cost.value > 0
-    assert not plan.alternatives.cost_against_loss
-    assert "not modelled" in isocost.report(plan).to_html()
-
-
-def test_a_mixture_cannot_aim_at_a_loss_but_its_cost_can_be_compared(cli, mixture):
-    assert cli("plan --as-good-as 1B:100B --model", mixture).refused("mixture", "--tokens")
-    plan = isocost.plan(shapes=[mixture, "4096x32"], tokens="100B")
+def test_another_tokenizer_cannot_aim_at_a_loss_but_its_cost_can_be_compared(cli):
+    assert cli("plan --as-good-as 1B:100B --model 2048x24 --vocab 256").refused("--tokens")
+    plan = isocost.plan(shapes=["2048x24", "4096x32"], vocab=256, tokens="100B")
     (other,) = plan.alternatives.runners_up
     assert other.loss is plan.loss is None and other.cost > plan.cost.value
     assert other.tokens == pytest.approx(100e9, rel=1e-3)

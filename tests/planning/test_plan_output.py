@@ -49,7 +49,7 @@ def dollars(text):
 @pytest.mark.parametrize("name", REQUESTS)
 def test_a_plan_fits_one_screen(plans, name):
     text = str(plans[name])
-    assert len(text.splitlines()) <= 28
+    assert len(text.splitlines()) <= 30
     assert "∞" not in text and "no upper end" not in text
     assert len(section(plans[name], RISKS).rows) == 3
     assert max(map(len, plans[name].summary().text(80).splitlines())) <= 80

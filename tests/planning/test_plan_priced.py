@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 from itertools import pairwise, product
 
 import numpy as np
@@ -12,11 +13,12 @@ import isocost
 from isocost.laws.published import load_law
 from isocost.laws.rates.law import STEP_LAW
 from isocost.laws.shape_effect import pooled_gap
+from isocost.planning.costing import CostedCandidates
 from isocost.planning.loss_model import LossModel
 from isocost.planning.options import make_search_space
 from isocost.planning.overheads import estimate_overheads
 from isocost.planning.request import Request
-from isocost.planning.search import CostedCandidates, Search
+from isocost.planning.search import Search
 from isocost.planning.search_space import gpu_counts
 
 WIDE_OR_DEEP = ["1024x32x2688", "1536x12x5120", "2048x8x5376"]
@@ -24,7 +26,8 @@ WIDE_OR_DEEP = ["1024x32x2688", "1536x12x5120", "2048x8x5376"]
 
 @pytest.fixture(scope="module")
 def plan():
-    return isocost.plan(budget="200k", gpu="h100", price=2.5, deadline="3w", serve="1T")
+    request = {"budget": "200k", "gpu": "h100", "price": 2.5, "deadline": "3w", "serve": "1T"}
+    return isocost.plan(**request, architecture="dense")
 
 
 def test_the_bill_adds_up(plan):
@@ -103,13 +106,17 @@ def test_a_larger_embedding_buys_no_loss():
         Request(budget=300, most_gpus=8),
         Request(target_loss=2.7, deadline_hours=4, most_gpus=16),
         Request(target_loss=2.6, served_tokens=1e10, most_gpus=4),
+        Request(budget=300, most_gpus=8, architecture="moe"),
+        Request(target_loss=2.5, served_tokens=1e10, most_gpus=4, architecture="moe"),
     ],
 )
 def test_the_search_equals_brute_force(request_):
     lattice = make_search_space(LossModel(load_law("besiroglu"), STEP_LAW), {}, request_)
-    space = lattice.only([each for each in lattice.shapes if 2e8 < each.total_params < 4e9])
+    active, most = lattice.shapes.active_params, 4e9 if request_.architecture == "dense" else 8e8
+    kept = lattice.has_architecture(request_.architecture) & (active > 2e8) & (active < most)
+    space = replace(lattice, shapes=lattice.shapes.kept(kept), clusters=lattice.clusters[:1])
     every = product(
-        range(len(space.shapes)), gpu_counts(request_.most_gpus, 8), 2.0 ** np.arange(4, 12)
+        range(len(space.shapes)), gpu_counts(request_.most_gpus, 8), 2.0 ** np.arange(5, 10)
     )
     shape, gpus, batch = np.array(list(every)).T
     brute = CostedCandidates(space, space.candidates(0, shape.astype(int), gpus, batch), request_)

@@ -336,10 +336,12 @@ def test_a_budget_that_the_later_phases_use_up_is_refused():
 def test_a_named_model_is_shown_against_the_best_plan_for_its_loss(run):
     plan = isocost.plan(**run)
     rival = plan.best_for_same_loss
-    full = isocost.plan(target_loss=plan.loss.value, gpu="h100", serve=run.get("serve"))
+    goal = {"target_loss": plan.loss.value, "gpu": "h100", "serve": run.get("serve")}
+    full = isocost.plan(**goal, architecture="dense")
     assert rival.loss == pytest.approx(plan.loss.value, abs=1e-3)
     assert rival.cost <= plan.cost.value * (1 + 1e-9)
     assert rival.cost == pytest.approx(full.cost.value, rel=0.05)
+    assert plan.best_moe.cost.value == pytest.approx(full.best_moe.cost.value, rel=0.05)
     assert full.best_for_same_loss is None and full.regret is None and plan.regret is None
 
 

@@ -61,6 +61,15 @@ def planned_past_sparsity(sparsity: float, most: float) -> str:
     )
 
 
+@diagnostic
+def mixture_repeats_data(passes: float) -> str:
+    return (
+        f"This mixture of experts makes {passes:.2g} passes over its corpus, and what repeats are "
+        f"worth was measured only on dense models. {option('architecture', 'dense')} stays within "
+        "that evidence."
+    )
+
+
 # Assumptions
 
 

@@ -58,6 +58,7 @@ _LONGEST_FIRST_CONTEXT = 8192
 # Amounts in another unit
 
 _MOST_PUBLIC_TOKENS = 3e13
+_FEW_PASSES = 2
 _SPENT_SHARE = 0.9
 _NEARLY_ALL = 2 / 3
 _MAIN_PHASE_SHARE = 1 / 3
@@ -269,6 +270,8 @@ def run_warnings(plan: Plan) -> Iterator[Diagnostic]:
         yield messages.plan_needs_fresh_tokens(plan.tokens)
     if plan.epochs is not None and round(plan.epochs) > DEFAULT_MOST_PASSES:
         yield messages.plan_overfits_corpus(plan.epochs, DEFAULT_MOST_PASSES)
+    if plan.sparsity > 1 and plan.epochs is not None and plan.epochs > _FEW_PASSES:
+        yield architectures.mixture_repeats_data(plan.epochs)
     request = plan.request
     spent = plan.flops + SERVING_FLOPS_PER_WEIGHT * request.served_tokens * plan.active_params
     if request.flops and request.most_passes and spent < _SPENT_SHARE * request.flops:

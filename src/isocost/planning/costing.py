@@ -26,7 +26,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from isocost.planning.loss_model import EffectiveSize, LossSamples
+from isocost.planning.loss_model import LossSamples, ModelSize
 from isocost.planning.overheads import Stretch
 from isocost.planning.request import Architecture, Request
 from isocost.planning.search_space import Candidates, Indices, SearchSpace
@@ -54,7 +54,7 @@ class CostedCandidates:
     request: Request
 
     @cached_property
-    def size(self) -> EffectiveSize:
+    def size(self) -> ModelSize:
         return self.space.effective_size(self.candidates.shape)
 
     @cached_property

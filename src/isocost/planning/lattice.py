@@ -36,7 +36,7 @@ _HEAD_DIMS = (32, 256)
 _MOST_QUERY_WIDTHS = 2
 _FFN_WIDTHS = (2, 8)
 
-_EXPERT_COUNTS = (4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+_EXPERT_COUNTS = (4, 8, 16, 32, 64, 96, 128, 192, 256, 384)
 _MAY_BE_ZERO = ("shared_ffn", "dense_layers")
 _WIDEST_MIXTURE = 128
 """Width over layers, as in OLMoE and Mixtral. No study of shape has mixtures, so this bounds it."""
@@ -150,7 +150,9 @@ def _expert_sizes(width: int, given: Mapping[str, int]) -> Iterator[tuple[int, i
     With another top-k, experts are resized so that a token still visits as wide a feed-forward.
     """
     for design in _DESIGNS:
-        top_k = given.get("top_k", min(design.top_k, max(given.get("experts", 512) // 4, 1)))
+        top_k = given.get(
+            "top_k", min(design.top_k, max(given.get("experts", _EXPERT_COUNTS[-1]) // 4, 1))
+        )
         visited = (design.top_k + design.shared_experts) * design.expert_width * width
         ideal = visited / (top_k + design.shared_experts)
         step = size_step(ideal, largest=128)

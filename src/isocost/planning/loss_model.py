@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import NormalDist
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,15 +22,13 @@ from isocost.estimate import Estimate
 from isocost.laws.law import MOST_TOKENS, Law, estimate_from
 from isocost.laws.rates.law import LearningRateLaw, token_overhead
 from isocost.laws.recipe import Blocks, Recipe
-from isocost.laws.shape_effect import USUAL_RATIO, at_usual_shape, pooled_gap
+from isocost.laws.shape_effect import EffectiveSize, effective_size, usual_ratio_of
 from isocost.laws.solver import find_root
 from isocost.laws.variables import Family, Points
 from isocost.messages import laws as messages
 from isocost.planning.request import Request
 from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays
-from isocost.shapes.shape import DEFAULT_VOCAB
 
-_SMALLEST_USUAL_EMBEDDING = 2 * 32 * DEFAULT_VOCAB
 _BISECTIONS, _SECANTS = 10, 4
 
 SOURCES = ("law", "speed", "shape effect", "serving cost", "shortfall", "lost time")
@@ -46,17 +44,11 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EffectiveSize:
-    """Models as the law sees them. A textbook plan has `params` alone."""
+class ModelSize(EffectiveSize):
+    """Models as the law of loss sees them, and what sets their learning rate and batch."""
 
-    params: Numbers
-    sparsity: Numbers = None
-    non_embedding_params: Numbers = None
-    """Of every expert, since the best learning rate follows those."""
-    width: Numbers = None
-    layers: Numbers = None
-    log_params_lost: Numbers = 0.0
-    """To shape. It is already taken off `params`."""
+    tuning_params: Numbers = None
+    """Non-embedding, with every expert: the best learning rate follows those."""
     recipe_batch_tokens: Numbers = None
     """The batch that a study's recipe gives these models."""
 
@@ -89,45 +81,26 @@ class LossModel:
 
     @property
     def usual_ratio(self) -> float:
-        ratios = self.family.width_per_layer
-        return USUAL_RATIO if ratios is None else float(np.sqrt(ratios[0] * ratios[1]))
+        return usual_ratio_of(self.law)
 
-    def effective_size(self, shapes: ShapeArrays) -> EffectiveSize:
-        """Credits each shape with the embedding that the law's runs had, whatever its own."""
-        vocab: Numbers = self.family.vocab or DEFAULT_VOCAB
-        if not self.family.vocab and self.law.fitted_range.params[0] < _SMALLEST_USUAL_EMBEDDING:
-            # Runs this small cannot have had the usual embedding, so the model's is the best guess.
-            vocab = np.minimum(shapes.vocab, vocab)
-        changes: dict[str, Any] = {"vocab": vocab, "tied": float(bool(self.family.tied))}
-        embedding = self.law.params_of(replace(shapes, **changes)) - shapes.non_embedding_params
-        blocks = shapes.non_embedding_params - shapes.idle_params
-        params, lost = blocks + embedding, np.zeros_like(blocks)
-        if not self.law.models_shape:
-            ratio = shapes.width / shapes.layers
-            params, lost = at_usual_shape(blocks, embedding, ratio, self.usual_ratio)
-        return EffectiveSize(
-            params=params,
-            sparsity=1 + shapes.idle_params / (blocks + embedding),
-            non_embedding_params=shapes.non_embedding_params,
-            width=shapes.width,
-            layers=shapes.layers,
-            log_params_lost=lost,
+    def effective_size(self, shapes: ShapeArrays) -> ModelSize:
+        return ModelSize(
+            **vars(effective_size(self.law, shapes)),
+            tuning_params=shapes.non_embedding_params,
             recipe_batch_tokens=self.recipe.batch_tokens(shapes) if self.recipe else None,
         )
 
-    def textbook_size(self, active_params: Numbers, most_params: float | None) -> EffectiveSize:
+    def textbook_size(self, active_params: Numbers, most_params: float | None) -> ModelSize:
         """Loss falls with sparsity, so each is as sparse as a limit on the total allows."""
         sparsity = np.clip((most_params or np.inf) / active_params, 1, self.textbook_sparsity)
-        return EffectiveSize(params=active_params, sparsity=sparsity)
+        return ModelSize(params=active_params, sparsity=sparsity)
 
-    def batch_ratio(self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
+    def batch_ratio(self, sizes: ModelSize, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
         """The batch over the best batch for the run."""
         in_all = tokens + self.tokens_so_far
-        return batch_tokens / self.lr_law.batch_tokens(sizes.non_embedding_params, in_all)
+        return batch_tokens / self.lr_law.batch_tokens(sizes.tuning_params, in_all)
 
-    def batch_overhead(
-        self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers
-    ) -> Numbers:
+    def batch_overhead(self, sizes: ModelSize, tokens: Numbers, batch_tokens: Numbers) -> Numbers:
         """Tokens at this batch, over those that the law's runs would need for the same loss.
 
         A study's law already holds the cost of its own batch, and another earns no credit.
@@ -138,7 +111,7 @@ class LossModel:
         own = token_overhead(self.batch_ratio(sizes, tokens, sizes.recipe_batch_tokens))
         return np.maximum(overhead / own, 1)
 
-    def basis(self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers = None) -> Points:
+    def basis(self, sizes: ModelSize, tokens: Numbers, batch_tokens: Numbers = None) -> Points:
         """Runs of equal loss at the best batch. With no `batch_tokens`, these have it too."""
         if batch_tokens is not None:
             tokens = tokens / self.batch_overhead(sizes, tokens, batch_tokens)
@@ -146,13 +119,11 @@ class LossModel:
         run = Points(sizes.params, tokens + self.tokens_so_far, self.unique_tokens, *shape)
         return replace(run, expert_sparsity=sizes.sparsity)
 
-    def loss(
-        self, sizes: EffectiveSize, tokens: Numbers, batch_tokens: Numbers = None
-    ) -> FloatArray:
+    def loss(self, sizes: ModelSize, tokens: Numbers, batch_tokens: Numbers = None) -> FloatArray:
         return self.law.loss(self.basis(sizes, tokens, batch_tokens))
 
     def tokens_for_loss(
-        self, loss: float, sizes: EffectiveSize, batch_tokens: Numbers = None
+        self, loss: float, sizes: ModelSize, batch_tokens: Numbers = None
     ) -> FloatArray:
         """Infinite where the loss is out of reach."""
         needed = self.law.tokens_for_loss(loss, self.basis(sizes, 1.0))
@@ -192,13 +163,13 @@ class LossSamples:
     """Samples of one model's loss as a function of its training tokens."""
 
     loss_model: LossModel
-    size: EffectiveSize
+    size: ModelSize
     tokens: float
     batch_tokens: float | None = None
     reference: tuple[float, float] | None = None
     """A run to be matched. What the law gets wrong about both runs alike is then no risk."""
 
-    def _loss(self, size: EffectiveSize, tokens: Numbers) -> FloatArray:
+    def _loss(self, size: ModelSize, tokens: Numbers) -> FloatArray:
         return self.loss_model.loss(size, tokens, self.batch_tokens)
 
     def _law_errors(self, points: Points) -> FloatArray:
@@ -215,9 +186,7 @@ class LossSamples:
             errors -= self._law_errors(Points(*self.reference))
             noise = (self.loss_model.law.noise or 0) * central
             errors += normal_draws(len(errors), "law")[:, None] * noise
-        gap = pooled_gap()
-        log_sd = self.size.log_params_lost * gap.sd / gap.pooled
-        smaller = replace(self.size, params=self.size.params * np.exp(-log_sd))
+        smaller = replace(self.size, params=self.size.params * np.exp(-self.size.log_sd))
         by_shape = self._loss(smaller, tokens) - central
         by_shape = normal_draws(len(errors), "shape effect")[:, None] * by_shape
         return _LossParts(central, {"law": errors, "shape effect": by_shape})

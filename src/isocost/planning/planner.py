@@ -81,7 +81,6 @@ from isocost.planning.search import TOLERANCE
 from isocost.planning.search_space import SearchSpace
 from isocost.planning.selection import select
 from isocost.planning.textbook import (
-    best_active_size,
     flops_for_rule,
     iso_loss_curve,
     rule_plan,
@@ -136,8 +135,8 @@ def _answer(
     if rule is None:
         request = _with_target(request, loss_model.law)
     if not on_gpus:
-        sparsity = {"dense": 1, "any": 1, "moe": law.most_sparsity}[request.architecture]
-        loss_model = replace(loss_model, textbook_sparsity=sparsity)
+        sparsities = {"dense": 1, "any": law.usual_sparsity, "moe": law.most_sparsity}
+        loss_model = replace(loss_model, textbook_sparsity=sparsities[request.architecture])
         return check_textbook(textbook_plan(loss_model, request), loss_model)
     options = with_recipe_defaults(options, recipe) if recipe else options
     space = make_search_space(loss_model, options, request)
@@ -298,7 +297,9 @@ def _priced_plan(
         **about_loss,
         **_figures(chosen, bill, request, knows_loss=knows_loss),
     )
-    return replace(plan, warnings=(*notes, *cluster.setup.warnings, *priced_warnings(plan, chosen)))
+    return replace(
+        plan, warnings=(*notes, *cluster.setup.warnings_for(shape), *priced_warnings(plan, chosen))
+    )
 
 
 def _phase_prices(bill: Bill, request: Request, *, knows_loss: bool) -> tuple[PhasePrice, ...]:
@@ -376,13 +377,13 @@ def _by_law(request: Request, samples: LossSamples, shape: Shape) -> dict[str, A
     sparsity = float(samples.size.sparsity)
     as_sparse = replace(loss_model, textbook_sparsity=sparsity)
     valley = iso_loss_curve(as_sparse, request, params, samples.loss.value)
-    run = Points(params, in_all, expert_sparsity=loss_model.law.sparsity_of(shape))
+    run = Points(params, in_all, expert_sparsity=1 + shape.idle_params / params)
     return {
         "flops": textbook_flops(shape.active_params, tokens),
         "loss": samples.loss,
         "loss_basis": _as_predict_takes(basis),
         "chance_of_target": samples.chance_of(request.target_loss),
-        "best_size": best_active_size(loss_model, textbook_flops(params, tokens), sparsity),
+        "best_size": best_size(loss_model.law, textbook_flops(params, tokens), sparsity=sparsity),
         "valley": () if request.checkpoint else valley,
         "law": loss_model.law,
         "law_name": loss_model.law.name,
@@ -462,7 +463,7 @@ def _planned_config(
     plan: CostedCandidates, shape: Shape, setup: Setup, speed: Speed, checkpoint_hours_apart: float
 ) -> RunConfig:
     """The chosen run, in the layout of `speed`."""
-    params, tokens = float(plan.size.non_embedding_params[0]), float(plan.tokens[0])
+    params, tokens = float(plan.size.tuning_params[0]), float(plan.tokens[0])
     batch_tokens, unique = int(plan.batch_tokens[0]), plan.request.unique_tokens
     phase = _phase(tokens, plan.space.context, speed.global_batch)
     lr = float(
@@ -488,7 +489,7 @@ def _planned_config(
 
 def _training_view(config: RunConfig, plan: CostedCandidates) -> TrainingView:
     lr_law, phase = plan.space.loss_model.lr_law, config.phase
-    params, tokens = float(plan.size.non_embedding_params[0]), float(plan.tokens[0])
+    params, tokens = float(plan.size.tuning_params[0]), float(plan.tokens[0])
     batch_tokens, in_all = phase.batch_tokens, tokens + plan.space.loss_model.tokens_so_far
     recipe = plan.space.loss_model.recipe
     extrapolation = lr_law.extrapolation(params, tokens, batch_tokens)

@@ -24,7 +24,7 @@ from isocost.laws.law import MOST_TOKENS
 from isocost.planning.cache import cached_rows, shared_table
 from isocost.planning.lattice import ShapeTable, round_numbers, shape_lattice
 from isocost.planning.layouts import GivenLayout, fastest_as_given
-from isocost.planning.loss_model import EffectiveSize, LossModel
+from isocost.planning.loss_model import LossModel, ModelSize
 from isocost.planning.overheads import Gap, Overheads, estimate_overheads, fitted_gap, large_job_gap
 from isocost.planning.phases import PhaseRequest, later_seconds
 from isocost.planning.request import Architecture, Request
@@ -97,7 +97,7 @@ def shorter_runs(tokens: Numbers, unique_tokens: float) -> FloatArray:
 def lowest_loss(
     loss_model: LossModel,
     request: Request,
-    models: EffectiveSize,
+    models: ModelSize,
     batch_tokens: float | None = None,
 ) -> float:
     """Of any of `models`, in as many passes as the request allows."""
@@ -290,35 +290,32 @@ class SearchSpace:
     # Their loss
 
     @cached_property
-    def _effective_sizes(self) -> EffectiveSize:
+    def _effective_sizes(self) -> ModelSize:
         return self.loss_model.effective_size(self.arrays)
 
-    def effective_size(self, shape: Numbers) -> EffectiveSize:
+    def effective_size(self, shape: Numbers) -> ModelSize:
         return take(self._effective_sizes, shape)
 
-    def _lowest_loss(self, request: Request) -> float:
-        allowed = self.has_architecture(request.architecture)
-        if not self.named:
-            allowed &= ~self.is_mixture | np.isin(np.arange(len(allowed)), self._coarse)
-        allowed &= self.params <= (request.most_params or np.inf)
+    def _lowest_loss(self, request: Request, shapes: Indices) -> float:
+        shapes = shapes[self.params[shapes] <= (request.most_params or np.inf)]
         batch = request.global_batch and request.global_batch * self.context
-        return lowest_loss(self.loss_model, request, self.effective_size(allowed), batch)
+        return lowest_loss(self.loss_model, request, self.effective_size(shapes), batch)
 
     def exhausted_loss(self, request: Request) -> float:
         """The loss past which more compute on this corpus is wasted; 0 with no limit on it.
 
-        A named model stops where the search would, if it can get that far.
+        Repeated data was measured on dense models, so no plan spends to pass the best of them. A
+        model that cannot get that far stops near its own best.
         """
         if self.loss_model.unique_tokens is None:
             return 0.0
-        lowest = self._lowest_loss(request)
-        if self.named:
-            own = self.architectures(request)
-            alike = replace(request, architecture=own[0]) if len(own) == 1 else request
-            enough = self.lattice.exhausted_loss(alike)
-            if lowest * (1 + _REACHED_WITHIN) < enough < np.inf:
-                return enough
-        return lowest * (1 + EXHAUSTED_WITHIN)
+        dense = self.lattice._lowest_loss(request, np.flatnonzero(~self.lattice.is_mixture))
+        enough = dense * (1 + EXHAUSTED_WITHIN)
+        if not self.named and request.architecture != "moe":
+            return enough
+        own = self._lowest_loss(request, self.coarse(request.architecture))
+        is_reached = own * (1 + _REACHED_WITHIN) < enough < np.inf
+        return enough if is_reached else own * (1 + EXHAUSTED_WITHIN)
 
     # Their speed and their cost to serve, worked out as the search comes to them
 

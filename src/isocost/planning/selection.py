@@ -97,10 +97,9 @@ def _by_law(search: Search, request: Request) -> CostedCandidates:
     _, plan = with_reserve(request, solve)
     if request.goal != "loss":
         return plan
-    own = replace(request, architecture=plan.architecture)
-    enough = search.space.exhausted_loss(own)
+    enough = search.space.exhausted_loss(request)
     if enough and (plan.loss[0] < enough or _overfits(plan)):
-        return choose(search, replace(own, target_loss=enough)) or plan
+        return choose(search, replace(request, target_loss=enough)) or plan
     return plan
 
 
@@ -142,7 +141,7 @@ def _for_flops(search: Search, request: Request) -> CostedCandidates:
     _, plan = _for_tokens(space, request, shape, float(tokens[shape]))
     # The alternatives come from `search`, and so the plan is put in its terms.
     plan = replace(plan, space=space, candidates=replace(plan.candidates, shape=np.array([shape])))
-    search.explore(replace(plan.same_loss, architecture=plan.architecture))
+    search.explore(plan.same_loss if by_loss else replace(plan.same_loss, architecture="dense"))
     return plan
 
 

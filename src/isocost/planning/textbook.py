@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 
 from isocost.errors import NoAnswerError
-from isocost.estimate import Estimate
 from isocost.laws.law import MOST_TOKENS, Allocator, best_size, on_budget
 from isocost.laws.variables import Points
 from isocost.messages import plans as messages
@@ -132,11 +131,6 @@ def flops_against_sparsity(
     return tuple(zip(sparsity.tolist(), flops.min(axis=1).tolist(), strict=True))
 
 
-def best_active_size(loss_model: LossModel, flops: float, sparsity: float) -> Estimate:
-    """The law's best size for this compute, in active parameters at that sparsity."""
-    return best_size(loss_model.law, flops)
-
-
 def textbook_plan(loss_model: LossModel, request: Request) -> Plan:
     run, _ = with_reserve(request, lambda aimed: (_best_run_within_corpus(loss_model, aimed), None))
     params, flops = run.size.params, textbook_flops(run.size.params, run.tokens)
@@ -152,7 +146,7 @@ def textbook_plan(loss_model: LossModel, request: Request) -> Plan:
         flops=flops,
         serving_flops=float(_serving_flops(params, request)),
         epochs=request.epochs(run.tokens),
-        best_size=best_active_size(loss_model, flops, sparsity),
+        best_size=best_size(loss_model.law, flops, sparsity=sparsity),
         sizes_within_2_percent=(min(near), max(near)),
         chance_of_target=run.chance_of(request.target_loss),
         request=request,
