@@ -53,8 +53,8 @@ from isocost.hardware.setup import HardwareOptions as HardwareOptions
 from isocost.hardware.setup import SoftwareOptions as SoftwareOptions
 from isocost.laws.fit_result import Backtest as Backtest
 from isocost.laws.fit_result import Fit as Fit
-from isocost.laws.fit_result import Saving as Saving
 from isocost.laws.forms import Form as Form
+from isocost.laws.groups import Saving as Saving
 from isocost.laws.law import Allocator as Allocator
 from isocost.laws.law import Law as Law
 from isocost.laws.predictions import Prediction as Prediction

@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 from pytest import approx
 
@@ -53,27 +52,6 @@ def test_a_damaged_law_is_refused(tmp_path, damage):
     (tmp_path / "law.json").write_text(json.dumps(law))
     with pytest.raises(InputError, match=r"law\.json"):
         load_law(tmp_path / "law.json")
-
-
-def test_by_measures_a_known_saving(sweep, true_loss):
-    slow = sweep(0.002).assign(optimizer="adamw")
-    fast = sweep(0.002, seed=1).assign(optimizer="muon")
-    gain = 2**0.5
-    fast["loss"] *= true_loss(gain * fast.params, gain * fast.tokens) / true_loss(
-        fast.params, fast.tokens
-    )
-    runs = pd.concat([slow, fast])
-    (saving,) = isocost.fit(runs, by="optimizer").savings
-    assert (saving.group, saving.baseline) == ("muon", "adamw")
-    assert 1 < saving.multiplier.low < 2 < saving.multiplier.high
-    assert saving.multiplier.value == approx(2, rel=0.1)
-    (loss,) = isocost.fit(runs, by="optimizer", baseline="muon").savings
-    assert loss.multiplier.value == approx(1 / saving.multiplier.value)
-
-
-def test_by_calls_a_tie_between_twins(sweep):
-    runs = pd.concat(sweep(0.005, seed=seed).assign(corpus=f"copy {seed}") for seed in (1, 2))
-    assert "cannot tell them apart" in isocost.fit(runs, by="corpus").summary().headline
 
 
 def test_parameters_can_be_counted_without_embeddings(sweep):

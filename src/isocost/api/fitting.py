@@ -22,6 +22,7 @@ from isocost.laws.variables import SPARSITY, Asked, Counting, Points, stand_ins
 from isocost.messages import experts as expert_messages
 from isocost.messages import laws as messages
 from isocost.messages import option
+from isocost.messages import savings as saving_messages
 from isocost.messages import tuning as tuning_messages
 from isocost.runs.options import ColumnOptions, ReadOptions, RunSources, TableSource
 from isocost.shapes.arrays import FloatArray
@@ -39,6 +40,7 @@ MOST_RESAMPLES = 100_000
 _FEWEST = {"params": 1000, "tokens": 10_000, "unique_tokens": 10_000, "flops": 1e8}
 _WEIGHTS_PER_SQUARED_WIDTH = (1, 120)
 """The fewest and the most that one layer could plausibly hold."""
+_MOST_FLOPS = 1e30
 _LARGEST_VOCAB = 300_000
 
 Quantities = Quantity | Iterable[Quantity]
@@ -57,6 +59,7 @@ def fit(
     resamples: Quantity | None = None,
     by: str | None = None,
     baseline: str | None = None,
+    at_flops: Quantity | None = None,
     output: FilePath | None = None,
     **options: Unpack[ReadOptions],
 ) -> "Fit":
@@ -65,8 +68,9 @@ def fit(
     Args:
         runs: Tables or logs of runs: files, folders or globs.
         resamples: Refits behind the intervals: 400 for the forecaster, 1,000 for a named form.
-        by: A column, such as corpus or optimizer. Each value is fitted alone and compared.
+        by: A column, such as corpus or optimizer. Its values are fitted jointly and compared.
         baseline: The value of that column to compare with, and to save. Left out, the first.
+        at_flops: Compare the groups at this compute, such as 1e24. Left out, at the largest runs.
         output: Save the law here, for `predict` and `plan --law`.
     """
     from isocost.laws.fitting import analyse, analyse_groups, resolve_form
@@ -75,10 +79,13 @@ def fit(
 
     refits = None if resamples is None else _parse_resamples(resamples)
     if by is not None:
-        table = load_runs(runs, keep=[by], **options)
-        result = analyse_groups(table, kept_names([by])[0], baseline, form, counting, refits)
-    elif baseline is not None:
-        raise messages.baseline_without_groups()
+        flops = parse_optional(at_flops, option("at_flops"))
+        if flops and not _FEWEST["flops"] <= flops <= _MOST_FLOPS:
+            raise saving_messages.compared_too_far(flops, _FEWEST["flops"], _MOST_FLOPS)
+        table, column = load_runs(runs, keep=[by], **options), kept_names([by])[0]
+        result = analyse_groups(table, column, baseline, form, counting, refits, flops)
+    elif unused := without_none({"baseline": baseline, "at_flops": at_flops}):
+        raise saving_messages.needs_groups(next(iter(unused)))
     else:
         result = analyse(_runs_for(resolve_form(form), runs, options), form, counting, refits)
     if output is not None:
@@ -152,6 +159,10 @@ def predict(
     unique_tokens: Quantities | None = None,
     width: Quantities | None = None,
     layers: Quantities | None = None,
+    optimizer: Annotated[
+        Literal["adamw", "muon"] | None,
+        "Muon's saving over AdamW is borrowed, unless the law's runs used it. Default: theirs.",
+    ] = None,
     variables: Mapping[str, Quantities] | str | Sequence[str] | None = None,
     at: TableSource | None = None,
     **options: Unpack[ShapeOptions],
@@ -173,7 +184,7 @@ def predict(
     """
     from isocost.laws.predictions import predict_losses, require_loss
 
-    chosen = require_loss(load_law(law))
+    chosen = require_loss(load_law(law)).with_optimizer(optimizer)
     values = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
     sizes = {"active_params": active_params, "width": width, "layers": layers}
     given = without_none(values | sizes)

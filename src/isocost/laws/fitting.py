@@ -29,10 +29,19 @@ from isocost.laws.expert_fit import (
     usual_sparsity,
 )
 from isocost.laws.experts import ExpertEffect
-from isocost.laws.fit_result import Backtest, Fit, FittedRuns, backtest, compute_saving
+from isocost.laws.fit_result import Backtest, Fit, FittedRuns, backtest
 from isocost.laws.forecaster import FORECAST_FORMS, best_forecast_form, forecast
 from isocost.laws.forms import FORMS, AnyForm, Form, PowerLawForm
-from isocost.laws.law import Allocator, Law, UnknownBestSize, best_size, best_sizes, estimate_from
+from isocost.laws.groups import compute_saving, with_advantage
+from isocost.laws.law import (
+    OWN_CORPUS,
+    Allocator,
+    Law,
+    UnknownBestSize,
+    best_size,
+    best_sizes,
+    estimate_from,
+)
 from isocost.laws.objective import FunctionProblem
 from isocost.laws.recipe import recipe_of
 from isocost.laws.repeats import OVERFITTING, on_fresh_data
@@ -180,7 +189,7 @@ def law_of(fitted: Fitted, sample: Sample, experts: ExpertEffect | None = None) 
     return Law(
         name=fitted.surface.form.name,
         source=f"fitted to {len(sample):,} runs",
-        corpus="the fitted runs' own data",
+        corpus=OWN_CORPUS,
         fitted_range=replace(
             FittedRange.of(sample.runs["params"], sample.runs["tokens"]), others=others
         ),
@@ -301,6 +310,7 @@ def analyse_groups(
     form: str | AnyForm | None,
     counting: Counting,
     resamples: int | None,
+    at_flops: float | None = None,
 ) -> Fit:
     """The baseline group's fit, with each other group's saving over it."""
     if (named := resolve_form(form)) and named.other_variables:
@@ -309,38 +319,35 @@ def analyse_groups(
     baseline = next(iter(groups)) if baseline is None else baseline
     if baseline not in groups:
         raise unknown_name(f"value of {column}", baseline, groups)
-    fits = {}
-    for name, part in groups.items():
+    audits, laws = {}, {}
+    for name in sorted(groups, key=lambda it: it != baseline):
         try:
-            audit = audit_runs(part)
-            fits[name] = (
-                audit,
-                *fit_audited(audit, form, counting, resamples, with_chinchilla=name == baseline),
-            )
+            audits[name] = audit = audit_runs(groups[name])
+            if name == baseline:
+                fit = fit_audited(audit, form, counting, resamples, with_chinchilla=True)
+                result = _fit_result(groups[name], audit, *fit)
+            else:
+                laws[name] = _group_law(result, audit)
         except IsocostError as error:
             raise type(error)(messages.group_refused(column, name, error.diagnostic)) from error
-    result = _fit_result(groups[baseline], *fits[baseline])
-    others = {name: (audit, law) for name, (audit, law, *_) in fits.items() if name != baseline}
     savings = [
-        compute_saving(name, law, baseline, result.law, len(audit.runs))
-        for name, (audit, law) in others.items()
+        compute_saving(name, law, baseline, result.law, len(audits[name].runs), at_flops)
+        for name, law in laws.items()
     ]
-    set_aside = [*table.skipped, *(row for fit in fits.values() for row in fit[0].set_aside)]
+    set_aside = [*table.skipped, *(row for audit in audits.values() for row in audit.set_aside)]
     warnings = [
         *table.warnings,
         *(messages.group_warning(baseline, warning) for warning in result.warnings),
     ]
+    warnings += [messages.group_warning(name, it) for name in laws for it in audits[name].warnings]
     warnings += [
-        messages.group_warning(name, each)
-        for name, (_, law) in others.items()
-        for each in _as_found(law)
-    ]
-    warnings += [
-        messages.saving_extrapolated(each.group, baseline) for each in savings if each.extrapolated
+        messages.saving_extrapolated(name, baseline)
+        for name, audit in audits.items()
+        if not _overlap(audit.runs["loss"], audits[baseline].runs["loss"])
     ]
     return replace(
         result,
-        runs_used=sum(len(audit.runs) for audit, *_ in fits.values()),
+        runs_used=sum(len(audit.runs) for audit in audits.values()),
         set_aside=tuple(sorted(set_aside, key=lambda each: each.row)),
         savings=tuple(savings),
         law=replace(
@@ -349,6 +356,33 @@ def analyse_groups(
         ),
         warnings=tuple(warnings),
     )
+
+
+def _group_law(base: Fit, audit: Audit) -> Law:
+    """The baseline's formula, with this group's advantage, range, models and recipe."""
+    sample = as_fitted(sample_of(audit.runs, base.counting), base.law.form)
+    experts = fit_experts(sample, base.law.form)
+    _refuse_flat(of_one_sparsity(sample, experts))
+    if base.law.models_shape and "width" not in sample.runs:
+        raise messages.form_needs_shapes(base.law.name)
+    recipe, about_recipe = recipe_of(audit.runs)
+    law = replace(
+        base.law,
+        source=f"fitted to {len(sample):,} runs, jointly with {len(base.runs.sample):,} others",
+        fitted_range=FittedRange.of(sample.runs["params"], sample.runs["tokens"]),
+        family=family_of(audit.runs, sample),
+        recipe=recipe,
+        experts=experts,
+        warnings=(
+            *map(messages.in_the_runs, (*audit.warnings, *about_recipe)),
+            *(base.backtest.warnings() if base.backtest else ()),
+        ),
+    )
+    return with_advantage(base.law, base.runs.sample, law, sample)
+
+
+def _overlap(one: "pd.Series[float]", other: "pd.Series[float]") -> bool:
+    return bool(one.min() <= other.max() and other.min() <= one.max())
 
 
 def _split(table: RunTable, column: str) -> dict[str, RunTable]:

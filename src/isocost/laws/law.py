@@ -10,6 +10,7 @@ from pydantic import InstanceOf
 
 from isocost.errors import Diagnostic, NoAnswerError
 from isocost.estimate import QUANTILES, Estimate
+from isocost.laws.advantage import Advantage, muon_advantage
 from isocost.laws.coefficients import CoefficientSamples, FormError, even_scores
 from isocost.laws.experts import BORROWED_EXPERTS, ExpertEffect
 from isocost.laws.forms import AnyForm, PowerLawForm
@@ -34,9 +35,11 @@ from isocost.laws.variables import (
 )
 from isocost.messages import laws as messages
 from isocost.messages.experts import experts_effect, sizes_are_active
+from isocost.messages.savings import law_of_other_optimizer, muon_borrowed
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.shape import Dimensions, textbook_flops
 
+OWN_CORPUS = "the fitted runs' own data"
 MOST_TOKENS = 1e24
 _BISECTIONS = 9
 _SECANTS = 5
@@ -88,6 +91,8 @@ class Law:
     """Multiplies the measured rise in loss of a large model that repeats a small corpus."""
     experts: ExpertEffect | None = None
     """What the law's own runs show of mixtures. With none, it borrows the effect."""
+    advantages: tuple[Advantage, ...] = ()
+    """Of the runs that the law is about, over those that its formula was fitted to."""
     warnings: tuple[Diagnostic, ...] = ()
     """What the reading, the audit and the backtest found. Every answer by this law shows them."""
 
@@ -102,6 +107,11 @@ class Law:
     @property
     def models_repeats(self) -> bool:
         return self.form.repeats
+
+    @property
+    def is_fitted(self) -> bool:
+        """To a user's runs."""
+        return self.corpus == OWN_CORPUS
 
     @property
     def has_seen_mixtures(self) -> bool:
@@ -124,7 +134,28 @@ class Law:
     @property
     def floor(self) -> float:
         """The loss that endless parameters and tokens approach. Zero for a user's form."""
-        return self.surface.first.get("E", 0.0) if isinstance(self.form, PowerLawForm) else 0.0
+        floor = self.surface.first.get("E", 0.0) if isinstance(self.form, PowerLawForm) else 0.0
+        return floor * float(self._offset())
+
+    @property
+    def optimizer(self) -> str | None:
+        """That of the law's runs, where it is known."""
+        if self.recipe:
+            return self.recipe.optimizer.name
+        return self.family.optimizer if self.family else None
+
+    def with_optimizer(self, name: str | None) -> "Law":
+        """The law for runs with this optimizer. Only Muon's advantage over Adam is borrowed."""
+        own = self.optimizer
+        if name is None or name in (own or ""):
+            return self
+        if own is not None and not own.startswith("adam"):
+            # A study's plan has its own warning for each departure from the recipe.
+            warnings = () if self.recipe else (law_of_other_optimizer(own, name),)
+            return replace(self, warnings=(*self.warnings, *warnings))
+        if name != "muon" or any(each.is_borrowed for each in self.advantages):
+            return self
+        return replace(self, advantages=(*self.advantages, muon_advantage()))
 
     @property
     def noise(self) -> float | None:
@@ -149,7 +180,7 @@ class Law:
     def loss(self, points: Points) -> FloatArray:
         """On fresh data, a power-law form's loss never rises with parameters or tokens."""
         runs = self._variables(points)
-        loss = self.surface.loss(self._as_the_form_takes(runs))[0]
+        loss = self.surface.loss(self._as_the_form_takes(runs))[0] * self._offset()
         return loss * np.exp(self._log_overfitting(runs)) if "unique_tokens" in runs else loss
 
     def loss_draws(self, points: Points) -> FloatArray | None:
@@ -162,11 +193,11 @@ class Law:
         runs = self._variables(points)
         taken = self._as_the_form_takes(runs)
         draws = self.error.applied(self.draws, taken)
-        if self._adds_experts(runs) and np.any(
-            runs[SPARSITY] != self.expert_effect.surest_sparsity
-        ):
-            drawn = self._as_the_form_takes(runs, len(draws))
-            draws = draws * (self.surface.loss(drawn)[0] / self.surface.loss(taken))
+        surest = self.expert_effect.surest_sparsity
+        if self.advantages or (self._adds_experts(runs) and np.any(runs[SPARSITY] != surest)):
+            shape = (len(draws), *(1,) * (draws.ndim - 1))
+            drawn = self.surface.loss(self._as_the_form_takes(runs, shape))[0] * self._offset(shape)
+            draws = draws * (drawn / self.surface.loss(taken))
         if "unique_tokens" not in runs:
             return draws
         rise = borrowed = self._log_overfitting(runs)
@@ -229,6 +260,12 @@ class Law:
             notes.append(experts_effect(most, astuple(saving), seen))
         elif SPARSITY not in runs and self.usual_sparsity > 1:
             notes.append(sizes_are_active(self.usual_sparsity))
+        for advantage in self.advantages:
+            if advantage.is_borrowed:
+                largest = points.flat().take(runs["params"].argmax())
+                alike = replace(self, advantages=())._equivalent(largest.arrays())
+                is_known = self.optimizer is not None or not self.is_fitted
+                notes.append(muon_borrowed(astuple(advantage.multiplier(alike)), is_known))
         return notes
 
     def _log_overfitting(self, runs: Variables) -> FloatArray:
@@ -238,11 +275,19 @@ class Law:
     def _adds_experts(self, runs: Variables) -> bool:
         return SPARSITY in runs and not self.form.models_experts
 
-    def _equivalent(self, runs: Variables, draws: int = 0) -> Variables:
-        return self.expert_effect.equivalent(runs, draws) if self._adds_experts(runs) else runs
+    def _offset(self, shape: tuple[int, ...] = ()) -> FloatArray:
+        return np.exp(sum(each.value("offset", shape) for each in self.advantages))
 
-    def _as_the_form_takes(self, runs: Variables, draws: int = 0) -> Variables:
-        alike = self._equivalent(runs, draws)
+    def _equivalent(self, runs: Variables, shape: tuple[int, ...] = ()) -> Variables:
+        """Runs of equal loss, of the kind that the formula was fitted to. `shape` is the draws'."""
+        if self._adds_experts(runs):
+            runs = self.expert_effect.equivalent(runs, shape[0] if shape else 0)
+        for advantage in self.advantages:
+            runs = advantage.equivalent(runs, shape)
+        return runs
+
+    def _as_the_form_takes(self, runs: Variables, shape: tuple[int, ...] = ()) -> Variables:
+        alike = self._equivalent(runs, shape)
         return alike if self.models_repeats else on_fresh_data(alike)
 
     def _variables(self, points: Points) -> Variables:

@@ -35,6 +35,7 @@ from isocost.shapes.arrays import FloatArray
 
 _ASKED = {"params", "tokens", "flops", "budget", "params_non_embedding", "unique_tokens"}
 _ASKED |= {"active_params", *(each.name for each in (*SHAPE_COLUMNS, *EXPERT_COLUMNS))}
+_LONGEST_NAME = 40
 _PADDED_VOCAB = 1.05
 _THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
 
@@ -185,9 +186,10 @@ def _other_kinds_of_model(rows: pd.DataFrame, law: Law) -> tuple[Diagnostic, ...
 
 def family_of(rows: pd.DataFrame, sample: Sample) -> Family | None:
     vocab, context = (_commonest(column(rows, name)) for name in ("vocab", "context"))
-    known = {"vocab": vocab, "context": context, "tied": _is_tied(rows)}
+    optimizer = _optimizer(rows)
+    known = {"vocab": vocab, "context": context, "tied": _is_tied(rows), "optimizer": optimizer}
     if "width" not in sample.runs:
-        return Family(**known) if vocab or context else None  # type: ignore[arg-type]
+        return Family(**known) if vocab or context or optimizer else None  # type: ignore[arg-type]
     width, layers = sample.runs["width"], sample.runs["layers"]
     return Family(
         **known,  # type: ignore[arg-type]
@@ -216,6 +218,14 @@ def usual_shape(sample: Sample) -> UsualShape:
 def _commonest(values: FloatArray) -> int | None:
     distinct, counts = np.unique(values[values >= 1], return_counts=True)
     return int(distinct[counts.argmax()]) if len(distinct) else None
+
+
+def _optimizer(rows: pd.DataFrame) -> str | None:
+    """That of the best run, since the law follows the best runs. Its name may tell of Muon."""
+    best = rows.iloc[int(rows["loss"].to_numpy().argmin())]
+    if isinstance(name := best.get("optimizer"), str):
+        return name.strip().lower()[:_LONGEST_NAME]
+    return "muon" if "muon" in str(best["run"]).lower() else None
 
 
 def _is_tied(rows: pd.DataFrame) -> bool | None:

@@ -290,6 +290,8 @@ class Family:
     vocab: PositiveInt | None = None
     tied: bool | None = None
     context: PositiveInt | None = None
+    optimizer: str | None = None
+    """In lower case, as the table names it."""
     width: Span | None = None
     layers: Span | None = None
     width_per_layer: Span | None = None

@@ -334,12 +334,6 @@ def backtest_failed(error: float) -> str:
 
 
 @input_error
-def baseline_without_groups() -> str:
-    by = option("by")
-    return f"{option('baseline')} names a value of the {by} column. Give {by} too."
-
-
-@input_error
 def groups_with_other_variables(form: str, names: Sequence[str]) -> str:
     return (
         f"Groups are compared by compute alone, and the form {form} also needs "

@@ -318,6 +318,7 @@ RUN_COLUMNS = (
         aliases=_names("batch_size batch"),
         preferred=_names("global_batch global_batch_size"),
     ),
+    Column("optimizer", "text", _names("optimiser optimizer_name optim")),
     Column("seed", aliases=_names("random_seed")),
     Column("shape", "text", _names("shape_name")),
     Column("isocost_recipe", "text"),

@@ -53,6 +53,7 @@ from isocost.units import format_scientific
 
 if TYPE_CHECKING:
     from isocost.laws.fit_result import Backtest, Fit
+    from isocost.laws.groups import Saving
 
 AnyLaw = Law | Allocator
 
@@ -67,6 +68,7 @@ _SAMPLES = 60
 _BAND_SAMPLES = 5
 _CONTOURS = 5
 _ENDLESS_PARAMS = 1e20
+_SAVED_AHEAD = 1e4
 _MOST_BUDGETS = 10
 _MINIMUM = replace(CHOSEN, size=80)
 _SPARSITY = Axis("Total over active parameters", NUMBER, log=True)
@@ -360,13 +362,41 @@ def _savings(fit: Fit) -> Chart | None:
         return None
     baseline = fit.savings[0].baseline
     multipliers = {each.group: each.multiplier for each in fit.savings}
-    plot = intervals_plot(_MULTIPLIER, multipliers, against=1)
-    return Chart.of(
+    views = {
+        each.group: _saving_by_compute(each, series(index))
+        for index, each in enumerate(fit.savings)
+    }
+    if len(views) > 1:
+        views = {"all groups": intervals_plot(_MULTIPLIER, multipliers, against=1), **views}
+    return Chart(
         "savings",
         f"Against {baseline}",
-        "Right of the line, a group reaches the same loss with less compute. Ranges are 90%.",
-        plot,
+        "Above 1, a group reaches the same loss with less compute. Ranges are 90%, and a line is "
+        "dashed past the group's runs.",
+        views,
     )
+
+
+def _saving_by_compute(saving: Saving, style: Style) -> Plot:
+    largest = saving.law.fitted_range.flops[1]
+    traced = [
+        it for it in saving.traced if it.flops < 2 * max(_SAVED_AHEAD * largest, saving.flops)
+    ]
+    flops = column(traced, "flops")
+    value, low, high = ends([each.multiplier for each in traced])
+    run = int(np.searchsorted(flops, largest))
+    layers = [
+        Band(flops, low, flops, high, style=style, name="90% range"),
+        hline(1),
+        Line(flops[: run + 1], value[: run + 1], style=style, name=saving.group),
+        Line(flops[run:], value[run:], style=replace(style, dash=DASHED)),
+        Dots(
+            saving.flops, saving.multiplier.value, style=style, labels=[f"{saving.multiplier:.3g}"]
+        ),
+    ]
+    if saving.crossover and saving.crossover.value < flops[-1]:
+        layers.append(Dots(saving.crossover.value, 1, style=_MINIMUM, labels=["crossover"]))
+    return Plot(FLOPS, _MULTIPLIER, layers)
 
 
 def _backtest(backtest: Backtest) -> Chart:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from isocost.errors import current_interface
@@ -16,9 +18,12 @@ from isocost.units import format_count, format_loss, format_scientific
 if TYPE_CHECKING:
     from isocost.estimate import Estimate
     from isocost.laws.fit_result import Backtest, Fit
+    from isocost.laws.groups import Saving
     from isocost.laws.predictions import Predictions
 
 _ROWS_SHOWN = 12
+_POWERS_AHEAD = (1, 3)
+"""Of ten, past the largest run, at which the savings are shown too."""
 _FORECASTS_SHOWN = 200
 _COUNTS = {"params": "{} parameters", "active_params": "({} active)", "tokens": "on {} tokens"}
 
@@ -29,6 +34,9 @@ def fit_summary(fit: Fit) -> Summary:
         _headline(fit),
         [
             _savings_table(fit),
+            Notes(
+                "Crossovers", [_crossover(it, it.crossover) for it in fit.savings if it.crossover]
+            ),
             Notes("Backtest", _backtest_notes(fit.backtest)),
             _experts_table(fit),
             _routes_table(fit),
@@ -43,11 +51,12 @@ def fit_summary(fit: Fit) -> Summary:
 
 def _headline(fit: Fit) -> str:
     if fit.savings:
-        best = max(fit.savings, key=lambda each: each.multiplier.value)
+        best = max(fit.savings, key=lambda each: each.multiplier.low or each.multiplier.value)
         tie = (best.multiplier.low or 0) <= 1 <= (best.multiplier.high or 0)
         headline = (
-            f"To reach a loss of {format_loss(best.loss)}, {best.baseline} needs "
-            f"{_times(best.multiplier)} times the compute of {best.group}."
+            f"To reach the loss of {format_loss(best.loss)} that {best.group} has at "
+            f"{format_scientific(best.flops, 2)} FLOPs, {best.baseline} needs "
+            f"{_times(best.multiplier)} times that compute."
         )
         return f"{headline} The runs cannot tell them apart." if tie else headline
     fitted = f"Fitted {fit.runs_used:,} runs."
@@ -69,13 +78,40 @@ def _headline(fit: Fit) -> str:
 
 
 def _savings_table(fit: Fit) -> Table:
+    if not fit.savings:
+        return Table("", (), ())
+    largest = max(each.law.fitted_range.flops[1] for each in fit.savings)
+    ahead = [10.0 ** (math.ceil(math.log10(largest)) + power) for power in _POWERS_AHEAD]
+    curves = [{it.flops: it.multiplier for it in each.curve} for each in fit.savings]
+    ahead = [it for it in ahead if it > 2 * fit.savings[0].flops and all(it in c for c in curves)]
     rows = [
-        (each.group, f"{each.runs_used:,}", format_loss(each.loss), _times(each.multiplier))
-        for each in fit.savings
+        (
+            each.group,
+            f"{each.runs_used:,}",
+            format_scientific(each.flops, 2),
+            format_loss(each.loss),
+            *map(_times, [each.multiplier, *(curve[flops] for flops in ahead)]),
+        )
+        for each, curve in zip(fit.savings, curves, strict=True)
     ]
-    baseline = fit.savings[0].baseline if fit.savings else ""
-    title = f"Against {baseline}, whose fit follows (above 1 saves compute)"
-    return Table(title, ("group", "runs", "at loss", "compute multiplier"), rows)
+    title = f"Against {fit.savings[0].baseline}, whose fit follows (above 1 saves compute)"
+    later = [f"at {format_scientific(flops, 1)}" for flops in ahead]
+    return Table(title, ("group", "runs", "FLOPs", "loss", "compute multiplier", *later), rows)
+
+
+def _crossover(saving: Saving, flops: Estimate) -> str:
+    first, second = saving.group, saving.baseline
+    if saving.traced[-1].multiplier.value > 1:
+        first, second = second, first
+    value, low, high = (format_scientific(it or 0, 2) for it in astuple(flops))
+    if not flops.low:
+        unsure = f"below {high}"
+    else:
+        unsure = f"above {low}" if flops.high == math.inf else f"from {low} to {high}"
+    return (
+        f"By the trend, {second} overtakes {first} near {value} FLOPs, "
+        f"but neither surely leads {unsure}."
+    )
 
 
 def _experts_table(fit: Fit) -> Table:
@@ -136,6 +172,12 @@ def _method(fit: Fit) -> list[str]:
         f"N is {COUNTED[fit.counting]}, D is tokens and C = 6ND. The runs span "
         f"{law.fitted_range.describe()}.",
     ]
+    if fit.savings:
+        notes.append(
+            f"Each other group is fitted as its difference from {fit.savings[0].baseline}, so that "
+            "runs of one size and length share their error. Past the runs, a saving follows its "
+            "trend. Each group is taken at the best tokens per parameter that it tried."
+        )
     if experts := fit.experts:
         values = ", ".join(f"{k} = {it.value:.2g}" for k, it in experts.coefficients.items())
         usual = experts.usual_sparsity
