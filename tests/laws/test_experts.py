@@ -1,5 +1,7 @@
 """Mixtures of experts in laws: the borrowed effect, the fitted one, tables and `predict`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,6 +51,12 @@ def test_loss_falls_with_sparsity_from_that_of_the_dense_model(name):
     assert draws[:, 0] == approx(law.loss_draws(dense))
     assert (np.diff(loss) < 0).all()
     assert law.tokens_for_loss(loss, mixtures) == approx(1e11, rel=1e-3)
+
+
+def test_experts_do_not_lower_the_floor_of_a_corpus():
+    vast = Points(1e11, 1e13, unique_tokens=1e9, expert_sparsity=np.array([1, 32]))
+    dense, sparse = replace(DENSE, overfitting=0).loss(vast)
+    assert sparse == approx(dense)
 
 
 def test_each_draw_is_one_function_so_a_saving_has_an_interval():

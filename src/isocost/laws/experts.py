@@ -36,10 +36,9 @@ def effect_scores(count: int, seed: int) -> FloatArray:
 
 
 def scaled(runs: Variables, log_params: FloatArray, log_tokens: FloatArray) -> Variables:
-    """The runs with a larger model of the same proportions, and more data for as many epochs."""
+    """The runs with a larger model of the same proportions, trained for longer on one corpus."""
     side = log_params / 3
-    logs = {"params": log_params, "width": side, "layers": side}
-    logs |= {"tokens": log_tokens, "unique_tokens": log_tokens}
+    logs = {"params": log_params, "width": side, "layers": side, "tokens": log_tokens}
     return {k: each * np.exp(logs[k]) if k in logs else each for k, each in runs.items()}
 
 
