@@ -2,10 +2,11 @@
 
     python benchmarks/features.py [FEATURE ...]
 
-Python is a second call in a warm process. The command line is a whole process, with its peak
-memory. The lab is the server's part: the upload, if any, and the answer.
+Times are CPU seconds. Python is a second call in a warm process. The command line is a whole
+process, with its peak memory. The lab is the server's part: the upload, if any, and the answer.
 """
 
+import json
 import os
 import shlex
 import shutil
@@ -23,17 +24,24 @@ from starlette.testclient import TestClient
 
 import isocost
 from isocost.lab.app import make_app
+from isocost.lab.views import views
 from isocost.units import format_count
 
 SCALES = (1, 10)
 OUT = "out"
+SCHEDULE = {
+    "schedule": "cosine",
+    "total_tokens": "300B",
+    "warmup_tokens": "1%",
+    "final_lr_fraction": 0.1,
+}
+REPEATED_UNDER_SECONDS = 1.5
 # A child's peak starts from its parent's, so a small process starts it and reports.
 LAUNCHER = """
-import os, subprocess, sys, time
-start = time.perf_counter()
+import os, subprocess, sys
 child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 _, status, usage = os.wait4(child.pid, 0)
-print(status, time.perf_counter() - start, usage.ru_maxrss / 1e3)
+print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3)
 """
 
 
@@ -56,6 +64,42 @@ def sweep(count):
 
 def runs(count):
     return saved("runs.csv", **sweep(count))
+
+
+def grouped_runs(count):
+    table, group = sweep(count), np.arange(count) % 3
+    return saved("groups.csv", **table | {"loss": table["loss"] - group / 50}, corpus=group)
+
+
+def mixture_runs(count):
+    table, ratio = sweep(count), np.resize([1, 4, 16], count)
+    loss = loss_of(table["params"] * ratio**0.5, table["tokens"], np.random.default_rng(1))
+    total = {"params": table["params"] * ratio, "loss": loss}
+    return saved("mixtures.csv", **table | total, active_params=table["params"])
+
+
+def running_log(count):
+    tokens = np.linspace(0, 1e11, count + 1)[1:].round()
+    loss = loss_of(7e9, tokens, np.random.default_rng(0)).round(4)
+    return saved("log.csv", tokens=tokens, loss=loss)
+
+
+def serving_table(count):
+    rng = np.random.default_rng(0)
+    sizes = {"width": 1024 * rng.integers(2, 6, count), "layers": rng.integers(16, 40, count)}
+    traffic = {
+        "input_tokens": 1000,
+        "output_tokens": 250,
+        "concurrency": 2 ** (np.arange(count) % 8),
+    }
+    return saved("serving.csv", **sizes, gpu="h100", gpus=2, **traffic)
+
+
+def config(model_type, layers):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
+    settings = {"model_type": model_type, "num_hidden_layers": layers, **sizes}
+    Path("config.json").write_text(json.dumps(settings))
+    return "config.json"
 
 
 def law():
@@ -120,23 +164,40 @@ class Feature:
     usual: int
     arguments: Callable[[int], tuple[list, dict]]
     """From a size to the function's arguments; it writes the files that they name."""
-    lab_view: str | None = None
-    upload: str | None = None
+    first: str | None = None
+    """The lab's setting for the first argument."""
     flags: list[str] = field(default_factory=list)
 
 
 FEATURES = {
-    "count": Feature("count", "layers", 32, lambda n: ([f"4096x{n}"], {})),
+    "count": Feature("count", "layers", 32, lambda n: ([f"4096x{n}"], {}), "model"),
+    "count config.json": Feature(
+        "count", "layers", 32, lambda n: ([config("llama", n)], {}), "model"
+    ),
+    "count, through transformers": Feature(
+        "count", "layers", 8, lambda n: ([config("persimmon", n)], {}), "model"
+    ),
     "shapes": Feature("match_shapes", "parameters", 400_000_000, lambda n: ([n], {})),
     "runs": Feature("read_runs", "points", 90_000, lambda n: ([curves(n)], {})),
-    "fit": Feature("fit", "runs", 240, lambda n: ([runs(n)], {}), "fit", "runs"),
+    "fit": Feature("fit", "runs", 240, lambda n: ([runs(n)], {}), "runs"),
+    "fit --by": Feature(
+        "fit", "runs", 240, lambda n: ([grouped_runs(n)], {"by": "corpus"}), "runs"
+    ),
+    "fit mixtures": Feature("fit", "runs", 240, lambda n: ([mixture_runs(n)], {}), "runs"),
     "predict": Feature("predict", "rows", 100, lambda n: ([law()], {"at": runs(n)})),
     "rates": Feature("rates", "runs", 200, lambda n: ([rate_grid(n)], {})),
     "tasks": Feature("tasks", "rows", 240, lambda n: ([accuracies(n)], {"flops": 1e23})),
     "next": Feature("next_runs", "runs", 24, lambda n: ([runs(n)], {"flops": 1e23})),
-    "plan in FLOPs": Feature("plan", "FLOPs", 10**22, lambda n: ([], {"flops": n}), "plan"),
-    "plan": Feature("plan", "dollars", 200_000, lambda n: ([], {"budget": n}), "plan"),
-    "plan from runs": Feature("plan", "runs", 240, lambda n: ([runs(n)], {"budget": "200k"})),
+    "plan in FLOPs": Feature("plan", "FLOPs", 10**22, lambda n: ([], {"flops": n})),
+    "plan, dense": Feature(
+        "plan", "dollars", 200_000, lambda n: ([], {"budget": n, "architecture": "dense"})
+    ),
+    "plan, with mixtures": Feature(
+        "plan", "dollars", 200_000, lambda n: ([], {"budget": n, "architecture": "any"})
+    ),
+    "plan from runs": Feature(
+        "plan", "runs", 240, lambda n: ([runs(n)], {"budget": "200k"}), "law"
+    ),
     "plan --report": Feature(
         "plan", "dollars", 200_000, lambda n: ([], {"budget": n}), flags=["--report", "plan.html"]
     ),
@@ -145,12 +206,14 @@ FEATURES = {
         "points",
         900,
         lambda n: ([curves(n)], {"gpu": "h100", "gpus": 8}),
-        "compare",
         "curves",
     ),
     "speed": Feature("speed", "GPUs", 1024, lambda n: (["8192x80"], {"gpus": n})),
     "speed --table": Feature("speed", "rows", 100, lambda n: ([], {"table": speeds(n)})),
     "calibrate": Feature("calibrate", "rows", 10, lambda n: ([speeds(n)], {})),
+    "serve": Feature("serve", "layers", 12, lambda n: ([f"8192x{n}"], {}), "model"),
+    "serve --table": Feature("serve", "rows", 100, lambda n: ([], {"table": serving_table(n)})),
+    "track": Feature("track", "points", 50_000, lambda n: ([running_log(n)], SCHEDULE), "curves"),
     "prepare": Feature("prepare", "MB", 20, lambda n: ([text(n)], {"out": OUT})),
     "train": Feature("train", "tokens", 100_000, lambda n: ([run_file(n)], {"out": OUT})),
     "bench": Feature(
@@ -165,17 +228,17 @@ FEATURES = {
 def through_python(feature, positional, keywords):
     for _ in range(2):
         shutil.rmtree(OUT, ignore_errors=True)
-        start = time.perf_counter()
+        start = time.process_time()
         result = getattr(isocost, feature.function)(*positional, **keywords)
         if feature.flags:
             isocost.report(result).save(feature.flags[-1])
-    return time.perf_counter() - start, result.command
+    return time.process_time() - start, result.command
 
 
 def through_terminal(words):
-    """The best of three: seconds, and peak MB."""
+    """Seconds and peak MB. A quick command gets the better of two."""
     timings = []
-    for _ in range(3):
+    while not timings or (len(timings) < 2 and timings[0][0] < REPEATED_UNDER_SECONDS):
         shutil.rmtree(OUT, ignore_errors=True)
         command = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", *words]
         status, *timing = map(float, subprocess.check_output(command).split())
@@ -185,13 +248,14 @@ def through_terminal(words):
 
 
 def through_lab(lab, feature, positional, keywords):
-    start, query = time.perf_counter(), {"view": feature.lab_view, **keywords}
-    if feature.upload:
-        (name,) = positional
-        added = lab.post(f"/uploads/{feature.upload}?name={name}", content=Path(name).read_bytes())
-        query[feature.upload] = added.raise_for_status().json()["key"]
+    start, query = time.process_time(), {"view": feature.function}
+    for name, value in (dict(zip([feature.first], positional, strict=False)) | keywords).items():
+        if (file := Path(str(value))).is_file():
+            added = lab.post("/uploads", params={"name": file.name}, content=file.read_bytes())
+            value = added.raise_for_status().json()["key"]
+        query[name] = value
     lab.get("/answer", params=query).raise_for_status()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def main():
@@ -209,7 +273,8 @@ def main():
                 asked = feature.arguments(size)
                 warm, command = through_python(feature, *asked)
                 seconds, megabytes = through_terminal(shlex.split(command) + feature.flags)
-                served = f"{through_lab(lab, feature, *asked):.2f} s" if feature.lab_view else ""
+                in_lab = feature.function in views() and not feature.flags
+                served = f"{through_lab(lab, feature, *asked):.2f} s" if in_lab else ""
                 print(
                     f"| `{name}` | {format_count(size)} {feature.unit} | {warm:.2g} s "
                     f"| {seconds:.2f} s | {megabytes:.0f} MB | {served} |",

@@ -120,6 +120,9 @@ def test_a_config_is_planned_for(lab, printed):
     page.locator("form:visible").get_by_label("Add a file for Model").set_input_files("config.json")
     assert lab.headline == printed("plan --budget 100 --model config.json")
     assert lab.control("model").input_value() == "config.json"
+    lab.press("Count")
+    lab.drop(Path("config.json"))
+    assert lab.headline == printed("count config.json")
 
 
 def test_a_run_is_tracked_against_its_plan(lab, printed):

@@ -18,7 +18,16 @@ def test_moving_a_control_gives_the_plan_of_the_command_line(lab, printed):
     page.get_by_label("Dollars, as a slider").press("ArrowLeft")
     lab.type("deadline", "two weeks")
     lab.type("model", "5120x40")
-    assert lab.headline == printed("plan --budget 100k --deadline 2w --model 5120x40")
+    assert lab.headline == printed(
+        "plan --budget 100k --deadline 2w --model 5120x40 --architecture any"
+    )
+
+
+def test_a_recommended_shape_typed_back_is_the_same_plan(lab):
+    lab.open("budget=2k&unique_tokens=10B")
+    first, shape = lab.headline, json.loads(lab.saved("JSON")[1])["shape"]
+    lab.type("model", f"{shape['width']} × {shape['layers']}")
+    assert lab.headline == first
 
 
 def test_sliders_follow_what_is_typed(lab):
@@ -171,7 +180,7 @@ def test_a_chart_prints_alone(lab):
 def test_the_views_fit_a_phone(lab):
     lab.page.set_viewport_size({"width": 360, "height": 740})
     page = lab.open("flops=1e22")
-    for view in ("Fit", "Compare shapes", "Serve", "Plan"):
+    for view in ("Fit", "Compare", "Serve", "Plan"):
         lab.press(view)
         lab.settled().locator(".plot").first.scroll_into_view_if_needed()
         page.locator(".plot svg").first.wait_for()

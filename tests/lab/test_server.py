@@ -128,6 +128,23 @@ def test_an_upload_is_kept_under_a_plain_name(client, runs_file):
     assert client.get("/answer", params={"view": "fit", "runs": reply["key"]}).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        ("params,tokens,loss,tokens_per_s\n1e8,2e9,3,1e5\n", "runs"),
+        ("shape,gpu,gpus,tokens_per_s\nwide,h100,8,1e6\n", "speeds"),
+        ("width,layers,gpu,input_tokens,output_tokens\n1024,8,h100,100,10\n", "serving"),
+        ('{"model_type": "llama"}', "config"),
+        ('{"kind": "isocost-profile"}', "profile"),
+        ("[" * 5000, "runs"),
+        ("", "runs"),
+    ],
+    ids=range(7),
+)
+def test_an_upload_is_known_by_its_content(client, content, kind):
+    assert client.post("/uploads?name=file", content=content).json()["kind"] == kind
+
+
 def test_uploads_are_limited_in_size(client, runs_file, monkeypatch):
     monkeypatch.setattr(app, "MOST_UPLOAD_BYTES", 1000)
     reply = client.post("/uploads", content=iter([b"x" * 600] * 2))

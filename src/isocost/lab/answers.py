@@ -96,10 +96,11 @@ def answered(question: Question) -> dict[str, Any]:
             "choices": _choices(question, shown),
             "html": page.render(refusal=refusal, offers=offers, preview=shown),
         }
-    shown = preview(question) if question.view.name != "plan" else None
+    result, shown = question.result, preview(question) if question.view.name != "plan" else None
     return reply | {
         "headline": report.summary.headline,
-        "isPriced": isinstance(question.result, PricedPlan),
+        "isPriced": isinstance(result, PricedPlan),
+        "architecture": result.request.architecture if isinstance(result, PricedPlan) else "",
         "next": _next_step(question, report),
         "choices": _choices(question, shown),
         "html": page.render(refusal=None, body=report.body_html(), preview=shown),

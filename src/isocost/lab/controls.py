@@ -135,7 +135,7 @@ def _control(declared: Declared, help_text: str) -> Control:
 
 
 def _default(help_text: str, default: object) -> str:
-    stated = default if isinstance(default, str) else help_text.partition("Default: ")[2]
+    stated = str(default) if type(default) in (str, int) else help_text.partition("Default: ")[2]
     return stated.rstrip(".") if len(stated) <= _LONGEST_HINT else ""
 
 

@@ -121,8 +121,9 @@ def _document_kind(name: str, content: bytes) -> Kind | None:
 def _table_kind(path: Path) -> Kind:
     """What cannot be told is taken for runs, whose reader explains it best."""
     with suppress(IsocostError):
-        if not loss_candidates(open_table(path, is_run_header).headers):
-            if holds_serving_rows(path):
+        headers = open_table(path, is_run_header).headers
+        if not loss_candidates(headers):
+            if "output_tokens" in headers or holds_serving_rows(path):
                 return "serving"
             if any(row.tokens_per_s for row in read_speeds(path).rows):
                 return "speeds"

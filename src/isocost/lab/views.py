@@ -100,7 +100,7 @@ def views() -> dict[str, View]:
         ),
         View(
             "compare",
-            "Compare shapes",
+            "Compare",
             controls_of(isocost.compare),
             ("curves", "speeds", "target_loss", "gpu", "gpus", "price"),
             {"curves": "example:shapes", "speeds": "example:speeds"},
@@ -125,6 +125,14 @@ def views() -> dict[str, View]:
             ("curves", "run", "plan", "schedule", "total_tokens", "warmup_tokens", "at"),
             first_group="Running job",
             runs="curves",
+        ),
+        View(
+            "count",
+            "Count",
+            _changed(controls_of(isocost.count), model=f"{_MODELS}."),
+            ("model", "context", "convention"),
+            {"model": "4096x32"},
+            "Count",
         ),
     ]
     return {view.name: view for view in each}

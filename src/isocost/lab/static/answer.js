@@ -52,6 +52,7 @@ async function show(reply) {
   if (!reply.html) notify(reply.error);
   document.getElementById("toolbar").inert = Boolean(reply.error);
   if (!reply.error) document.body.classList.toggle("priced", reply.isPriced);
+  answer.dataset.architecture = reply.architecture ?? "";
   document.getElementById("status").textContent = reply.headline ?? reply.error;
   // Holding the height keeps the reader's place while the charts are drawn.
   answer.style.minHeight = `${answer.offsetHeight}px`;

@@ -14,7 +14,12 @@ let unfinished = null;
 function edit(input) {
   const field = input.closest(".field");
   const values = input.dataset.stops ? [input.dataset.stops.split(" ")[input.value].replace(/^-$/, "")] : valuesOf(field);
-  go(withSetting(settings(), field.dataset.name, values), { replace: unfinished === input, cause: input });
+  const query = settings();
+  // A bare shape would be dense. One that is typed into a search of mixtures stays in that search.
+  const { architecture } = document.getElementById("answer").dataset;
+  const isFirstShape = ["model", "shapes"].includes(field.dataset.name) && !query.has("architecture");
+  if (isFirstShape && architecture && architecture !== "dense") query.set("architecture", architecture);
+  go(withSetting(query, field.dataset.name, values), { replace: unfinished === input, cause: input });
   unfinished = input;
 }
 
