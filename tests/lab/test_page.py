@@ -8,6 +8,7 @@ from zipfile import ZipFile
 import pytest
 
 import isocost
+from isocost.units import format_count
 
 
 def test_moving_a_control_gives_the_plan_of_the_command_line(lab, printed):
@@ -166,6 +167,24 @@ def test_serve_answers_and_saves_numbers_under_its_own_name(lab, printed):
     assert name == "serve.csv" and float(row["output_tokens_per_s"]) == pytest.approx(expected)
     lab.press("Plan")
     assert lab.settings == {"flops": "1e20"}
+
+
+def test_an_overlaid_law_keeps_its_colour_and_its_own_size(lab):
+    def legend():
+        chart = lab.settled().locator("[data-chart=best-size]")
+        chart.scroll_into_view_if_needed()
+        entries = chart.locator(".role-legend-symbol path")
+        entries.first.wait_for()
+        looks = entries.evaluate_all("all => all.map(it => it.getAttribute('stroke'))")
+        return dict(
+            zip(chart.locator(".role-legend-label").all_text_contents(), looks, strict=True)
+        )
+
+    page = lab.open("flops=1e22&overlay=hoffmann&overlay=kaplan&overlay=llama3")
+    before = legend()
+    page.get_by_role("checkbox", name="hoffmann").uncheck()
+    assert legend().items() < before.items() and len(set(before.values())) == 4
+    assert f"kaplan: {format_count(isocost.plan(flops=1e22, law='kaplan').params)}" in before
 
 
 def test_a_chart_prints_alone(lab):

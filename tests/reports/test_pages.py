@@ -77,7 +77,8 @@ def test_the_plan_and_its_rivals_are_labelled_at_any_width(page, results, width)
         for name in ("best-size", "valley", "deadline", "budget", "serving", "plane", "power-laws")
     }
     assert [name for name, text in labels.items() if "this plan" not in text] == []
-    assert "hoffmann" in labels["best-size"] and "kaplan" in labels["best-size"]
+    legend = page.locator("[data-chart=best-size] .role-legend").text_content()
+    assert "hoffmann: " in legend and "kaplan: " in legend
 
 
 def test_the_keyboard_switches_the_clock(open_report):

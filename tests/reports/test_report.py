@@ -127,7 +127,9 @@ def test_the_serving_lines_cross_where_the_plan_says(results):
 def test_other_laws_are_overlaid(results):
     report = isocost.report(results["textbook"], overlay=["hoffmann", "kaplan", results["fit"]])
     printed = isocost.plan(flops=5.76e23, law="hoffmann").params
-    assert layer(report, "best-size", "hoffmann: 32.2B").y == pytest.approx(printed, rel=0.001)
+    line = layer(report, "best-size", "hoffmann: 32.2B")
+    size = np.exp(np.interp(np.log(5.76e23), np.log(line.x), np.log(line.y)))
+    assert size == pytest.approx(printed, rel=0.001)
     assert layer(report, "plane", "best by kaplan")
     two_fits = isocost.report(results["fit"], overlay=isocost.fit("example:ladder"))
     assert layer(two_fits, "power-laws", f"{results['fit'].law.name} 2").y.min() > 0

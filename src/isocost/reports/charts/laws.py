@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from isocost.reports.chart import (
     GUIDE,
     INK,
     LANDMARK,
+    LAW_STYLES,
     LOSS,
     NUMBER,
     PARAMS,
@@ -43,6 +45,7 @@ from isocost.reports.chart import (
     ends,
     hline,
     intervals_plot,
+    law_style,
     series,
     shade,
 )
@@ -115,14 +118,27 @@ def _best_runs(law: AnyLaw, flops: FloatArray) -> Runs:
     return Runs(params, np.asarray(points.tokens), loss)
 
 
+def _styles(laws: Sequence[AnyLaw]) -> Iterator[Style]:
+    """Each law beside the first has the style of its name, whichever others are drawn."""
+    yield series(0)
+    published, taken = list(PUBLISHED), set()
+    for law in laws[1:]:
+        spare = list(range(len(published), LAW_STYLES))
+        start = crc32(law.name.encode()) % len(spare)
+        free = (it for it in spare[start:] + spare[:start] if it not in taken)
+        slot = published.index(law.name) if law.name in published else next(free, spare[start])
+        taken.add(slot)
+        yield law_style(slot)
+
+
 def _paths(
     laws: Sequence[AnyLaw], least: float, most: float
 ) -> Iterator[tuple[AnyLaw, Style, Runs]]:
-    """The best runs of each law over a range of compute. The plan's own colour is skipped."""
+    """The best runs of each law over a range of compute."""
     flops = np.geomspace(least, most, _SAMPLES if least < most else 1)
-    for index, law in enumerate(laws):
+    for law, style in zip(laws, _styles(laws), strict=True):
         if _can_be_drawn(law) and (isinstance(law, Allocator) or law.unknown_best_size is None):
-            yield law, series(index + 1 if index else 0), _best_runs(law, flops)
+            yield law, style, _best_runs(law, flops)
 
 
 def _marked(x: FloatArray, y: FloatArray, *, planned: bool) -> Dots:
@@ -148,16 +164,21 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
     interval = Runs(sizes, np.asarray(on_budget(sizes, budgets).tokens), np.empty(0))
     asked = runs.flops.max()
     left_out = [law.name for law in laws if all(law is not each for each, _, _ in paths)]
-    rivals = [path for path in _paths(laws, asked, asked) if planned and path[0] is not laws[0]]
+    at_plan = {law.name: run for law, _, run in _paths(laws, asked, asked) if planned}
 
     def view(axis: Axis, quantity: str) -> Plot:
         value = attrgetter(quantity)
         low, high = value(interval)
         layers: list[Layer] = [Band(budgets, low, budgets, high, style=first_style)]
-        layers += [Line(it.flops, value(it), style=s, name=law.name) for law, s, it in paths]
-        for law, style, run in rivals:
-            label = f"{law.name}: {axis.show(*value(run))}"
-            layers.append(Dots(asked, value(run), style=style, labels=[label]))
+        dots = []
+        for law, style, path in paths:
+            name = law.name
+            # In the legend, since labels beside dots this close would be taken for each other's.
+            if law is not laws[0] and planned:
+                name = f"{name}: {axis.show(*value(at_plan[law.name]))}"
+                dots.append(Dots(asked, value(at_plan[law.name]), style=style, tips=[law.name]))
+            layers.append(Line(path.flops, value(path), style=style, name=name))
+        layers += dots
         marks = _marked(runs.flops, value(runs), planned=planned)
         if planned:
             marks = replace(marks, labels=[f"this plan: {axis.show(*value(runs))}"])
@@ -168,6 +189,7 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
         "The best size for each budget",
         "Each line is one law's run of lowest loss for that compute, counted as 6ND, with fresh "
         "data and nothing served. A band is a 90% range. Laws may count parameters differently."
+        + (" The legend has each at this plan's compute." if len(at_plan) > 1 else "")
         + "".join(f" {name} is left out: it cannot tell a best size alone." for name in left_out),
         {
             "parameters": view(PARAMS, "params"),
