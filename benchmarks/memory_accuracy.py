@@ -10,6 +10,7 @@ and for each kind of traffic; tests/training/tracking.py has the method.
 
 import os
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -95,17 +96,23 @@ def tracked() -> None:
     from tracking import ratios, run_of
 
     runs = {}
-    for budget in ("1k", "100k", "300k"):
-        plan = isocost.plan(budget=budget, stack="isocost")
-        sizes = ("width", "layers", "ffn", "heads", "kv_heads", "vocab")
-        shape, layout = {it: getattr(plan.shape, it) for it in sizes}, plan.layout
+    for architecture, budget in product(("dense", "moe"), ("1k", "100k", "300k")):
+        plan = isocost.plan(budget=budget, stack="isocost", architecture=architecture)
+        shape, layout = plan.shape.to_dict(), plan.layout
         # Once the pipeline is full, further micro-batches change nothing.
         count = min(plan.config.micro_batches, layout.pp + 2)
-        name = f"${budget}: {plan.shape.name}, {layout.describe()}"
+        name = f"${budget}, {architecture}: {plan.shape.name}, {layout.describe()}"
         runs[name] = run_of(shape, count, context=plan.context, **vars(layout))
     small, large, fsdp = _shape(2048, 16), _shape(4096, 16), {"dp": 8, "sharding": "zero3"}
     gpt = _shape(2048, 16, gated=False, tied=True, ffn=8192, kv_heads=16)
+    fine, spread = small | {"layers": 4, "ffn": 768, "experts": 128, "top_k": 8}, {"ep": 8}
+    shared = large | {"layers": 6, "ffn": 2048, "shared_ffn": 2048, "experts": 64, "top_k": 6}
     runs |= {
+        "experts, FSDP": run_of(fine, 2, **fsdp, micro_batch=8),
+        "experts, FSDP, recomputed": run_of(fine, 2, **fsdp, micro_batch=32, recompute="full"),
+        "experts spread, Muon": run_of(shared, 2, dp=8, **spread, micro_batch=4, optimizer="muon"),
+        "experts spread, tensor": run_of(shared, 2, **fsdp, **spread, tp=2, micro_batch=8),
+        "experts spread, pipeline": run_of(shared, 4, **fsdp, **spread, pp=2, micro_batch=2),
         "DDP": run_of(small, 2, dp=8, micro_batch=8),
         "DDP, one micro-batch": run_of(small, 1, dp=8, micro_batch=8),
         "DDP, recomputed": run_of(small, 2, dp=8, micro_batch=32, recompute="full"),

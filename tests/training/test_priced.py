@@ -7,6 +7,7 @@ from .tracking import ratios, run_of, track
 SMALL = {"width": 2560, "layers": 4, "ffn": 8960, "heads": 20, "kv_heads": 4, "vocab": 50304}
 MEDIUM = SMALL | {"width": 5120, "ffn": 17920, "heads": 40, "kv_heads": 8}
 LARGE = MEDIUM | {"width": 7168, "ffn": 25088, "heads": 56}
+SPARSE = SMALL | {"layers": 3, "ffn": 1280, "shared_ffn": 1280, "experts": 64, "top_k": 6}
 
 # The first three are plans for $1k, $100k and $300k, with fewer layers and micro-batches.
 RUNS = {
@@ -23,6 +24,14 @@ RUNS = {
     "tensor beside replicas, with Muon": (
         run_of(MEDIUM, 2, dp=2, tp=4, micro_batch=8, optimizer="muon"),
         {"tensor", "data", "optimizer"},
+    ),
+    "experts over FSDP, with Muon": (
+        run_of(SPARSE, 2, dp=24, ep=8, sharding="zero3", micro_batch=8, optimizer="muon"),
+        {"experts", "data", "optimizer"},
+    ),
+    "experts beside tensor, recomputed": (
+        run_of(SPARSE, 2, dp=8, tp=2, ep=8, micro_batch=8, recompute="full"),
+        {"experts", "tensor", "data"},
     ),
 }
 

@@ -27,6 +27,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
@@ -192,6 +193,14 @@ def _even_shares(config):
     return [[len(range(rank, rows, layout.ep)) for rank in range(layout.ep)]] * 2
 
 
+def _uncounted(tracker, function):
+    def call(*args):
+        with patch.object(tracker, "fusing", True):
+            return function(*args)
+
+    return call
+
+
 def _update(tracker, step, gradients):
     with patch.object(tracker, "updating", True):
         step(gradients)
@@ -224,6 +233,11 @@ def track(config, stage=0, *, fake=True):
             held.enter_context(patch(f"isocost.training.{name}", stand_in))
         # With no dropout, attention has no random state to replay.
         held.enter_context(patch.object(partitioners, "has_recomputable_rng_ops", lambda _: False))
+        # DTensor finds an output's shape by running the operation on whole, fake tensors.
+        propagate = _uncounted(tracker, ShardingPropagator._propagate_tensor_meta_non_cached)
+        held.enter_context(
+            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", propagate)
+        )
         if fake:
             # A mesh reads its own tensor of ranks.
             concatenate = unset_fake_temporarily()(DeviceMesh._concatenate)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isocost.config.defaults import PARAMS_PER_COLLECTIVE
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.layout import (
     FULL,
@@ -26,6 +25,7 @@ from isocost.hardware.layout import (
     sharded_params,
 )
 from isocost.hardware.throughput import GPU_TILE, EffectiveThroughput
+from isocost.hardware.trainer_memory import FP32_BYTES, either, trainer_tensors
 from isocost.shapes.arrays import Numbers, total
 from isocost.units import BYTES_PER_GB
 
@@ -48,7 +48,6 @@ NEAR_LEANEST = 1.25
 """Where no layout fits, those that come this near to the leanest are still in the running."""
 
 _USUAL_ERROR = 0.15
-_FP32_BYTES = 4
 # For each logit. An unfused loss holds three fp32 copies at once.
 _FUSED_LOGIT_BYTES, _UNFUSED_LOGIT_BYTES = 6, 12
 # The probabilities before and after dropout, and its mask.
@@ -61,8 +60,6 @@ _DISPATCHED_COPIES = 3
 _SCAN_COPIES = 2
 # Of a layer's weights.
 _TWO_MATRICES_SHARE = 2 / 3
-# Muon orthogonalises about this many weights at once, in several copies.
-_MUON_PARAMS, _MUON_BYTES = 2**27, 12
 # As users and maintainers report them: pytorch/pytorch 109888, and NVIDIA/nccl 864 and 1685.
 _CONTEXT_BYTES, _COMMUNICATOR_BYTES, _ALL_TO_ALL_BYTES = 0.5e9, 1e9, 3.3e9
 
@@ -112,8 +109,9 @@ def _layer_activations(
     attention += rotated * (work.query_width + work.kv_width / 2)
     attention += _SCAN_COPIES * work.recurrent_columns
     hidden, routed = layer_numbers(work, layout, share)
-    # PyTorch weighs the experts' outputs by the router's scores, and so keeps those too.
-    inner = split_tokens * attention + ffn_copies * hidden + (1 + rates.pytorch_kernels) * routed
+    # torchtitan weighs the experts' outputs by the router's scores, and so keeps those too.
+    routed_copies = 1 + (rates.pytorch_kernels & np.logical_not(rates.own_trainer))
+    inner = split_tokens * attention + ffn_copies * hidden + routed_copies * routed
     without_scores = ((4 + 8 * composed) * residual + inner) * rates.number_bytes
     if np.any(rates.spared_input_bytes):
         stays_wide = rates.wide_experts & (work.experts > 1)
@@ -143,7 +141,7 @@ def _usual_tensors(
     and ZeRO-3 also weights. Under 1F1B the first stage holds the activations of pp micro-batches,
     or 1 + (pp − 1) · (1 + 1/v) with v virtual stages.
     """
-    state_bytes = np.where(rates.master_weights, _FP32_BYTES, rates.number_bytes)
+    state_bytes = np.where(rates.master_weights, FP32_BYTES, rates.number_bytes)
     owned = np.where(layout.sharding == UNSHARDED, share.params, sharded_params(share))
     # Without a whole layer gathered ahead, there is the largest matrix and the next.
     window = np.where(rates.prefetches_layers, 2, _TWO_MATRICES_SHARE) * share.layer_params
@@ -177,103 +175,18 @@ def _usual_tensors(
     }
 
 
-def _trainer_stage(
-    work: Workload,
-    layout: LayoutArrays,
-    rates: EffectiveThroughput,
-    share: Placement,
-    activations: tuple[Numbers, Numbers],
-    *,
-    last: bool,
-) -> dict[str, Numbers]:
-    """The first or last pipeline stage of our own trainer, whose weights and gradients are fp32.
-
-    Without FSDP, each micro-batch in flight keeps its own 16-bit cast of the weights. FSDP holds
-    one copy of them all, or under ZeRO-3 with no pipeline, of the tables and one group of blocks.
-    The peak comes at the fullest of three moments: the loss, a block's backward pass, or
-    the end of the backward pass.
-    """
-    number, (kept, made) = rates.number_bytes, activations
-    layers = np.floor(work.layers / layout.pp) if last else share.stage_layers
-    in_flight = 1 if last else np.minimum(share.micro_batches, layout.pp)
-    table, blocks = work.vocab * work.width, layers * share.layer_params
-    params = blocks + share.embedding_params
-    owned = np.where(layout.sharding == UNSHARDED, params, params / share.shards)
-    ddp = (layout.sharding == UNSHARDED) & (layout.dp == work.gpus) & (layout.dp > 1)
-    fsdp = (layout.dp > 1) & ~ddp
-    cast = ~fsdp * np.where(number < _FP32_BYTES, number, 0)
-    kept_cast = cast * (layout.recompute != FULL) * (rates.cast_bytes == 0)
-    per_group = np.clip(np.round(PARAMS_PER_COLLECTIVE / work.layer_params), 1, layers)
-    group = per_group * share.layer_params
-    gathered = np.where(share.regathers, share.embedding_params + group, params)
-    weights = fsdp * number * gathered + in_flight * kept_cast * blocks
-    optimizer = _FP32_BYTES * owned * (3 - rates.muon * blocks / params)
-    all_gradients = _FP32_BYTES * np.where(share.regathers, owned, params)
-    accumulates = ddp | (share.micro_batches > 1)
-    hidden = share.tokens * work.width * number
-    one_micro_batch = layers * kept + hidden
-    table_gradient = table * np.where(fsdp, number, _FP32_BYTES)
-
-    # A chunk's logits and their gradient, or later the head's gradient scaled and cast.
-    chunks = np.maximum(np.ceil(share.tokens * work.vocab / rates.most_logits), 1)
-    logits = 2 * number * share.tokens * work.vocab / chunks + cast * table
-    scaled = table * (_FP32_BYTES + fsdp * number)
-    loss = last * (_FP32_BYTES * table + np.maximum(logits, scaled) + 2 * hidden)
-
-    # The group that is being gathered, and the fp32 gradients of the one before it.
-    buffers = share.regathers * (layers > per_group) * (number + _FP32_BYTES) * group
-    block = made - kept + hidden + share.tokens * work.ffn / layout.tp * number
-    block += (number / 2 + cast - kept_cast) * share.layer_params
-    block += last * (fsdp | (work.tied > 0) | ~accumulates) * table_gradient
-    # With one micro-batch, gradients may grow faster than activations are freed.
-    growth = (all_gradients / params - kept_cast) * share.layer_params - kept
-    block += ~accumulates * (layers - 1) * np.maximum(growth, 0)
-    beyond_loss = np.maximum(block + buffers - loss, 0)
-    parts = {
-        "weights": weights,
-        "gradients": accumulates * all_gradients,
-        "optimizer": optimizer,
-        "activations": in_flight * one_micro_batch + np.maximum(beyond_loss - buffers, 0),
-        "logits": loss,
-        "buffers": np.minimum(beyond_loss, buffers),
-    }
-
-    at_end = optimizer + all_gradients + (in_flight - 1) * one_micro_batch
-    at_end += np.maximum(
-        (1.0 * accumulates + work.tied) * table_gradient,
-        rates.muon * _MUON_BYTES * np.minimum(blocks, _MUON_PARAMS),
-    )
-    parts["gradients"] = parts["gradients"] + np.maximum(at_end - total(parts), 0)
-    return parts
-
-
-def _trainer_tensors(
-    work: Workload, layout: LayoutArrays, rates: EffectiveThroughput, share: Placement
-) -> dict[str, Numbers]:
-    activations = _layer_activations(work, layout, rates, share)
-    last = _trainer_stage(work, layout, rates, share, activations, last=True)
-    if not np.any(layout.pp > 1):
-        return last
-    first = _trainer_stage(work, layout, rates, share, activations, last=False)
-    return _either((layout.pp > 1) & (total(first) > total(last)), first, last)
-
-
-def _either(
-    condition: Numbers, chosen: Mapping[str, Numbers], other: Mapping[str, Numbers]
-) -> dict[str, Numbers]:
-    return {name: np.where(condition, chosen[name], other[name]) for name in chosen}
-
-
 def tensor_bytes(
     work: Workload, layout: LayoutArrays, rates: EffectiveThroughput, share: Placement
 ) -> dict[str, Numbers]:
     """Bytes of tensors on the fullest GPU at their peak, by part."""
     if not np.any(rates.own_trainer):
         return _usual_tensors(work, layout, rates, share)
-    own = _trainer_tensors(work, layout, rates, share)
+    own = trainer_tensors(
+        work, layout, rates, share, _layer_activations(work, layout, rates, share)
+    )
     if np.all(rates.own_trainer):
         return own
-    return _either(rates.own_trainer, own, _usual_tensors(work, layout, rates, share))
+    return either(rates.own_trainer, own, _usual_tensors(work, layout, rates, share))
 
 
 def slack_sources(

@@ -56,15 +56,34 @@ def _optimizer_seconds(
     # Hand-fused stacks add each gradient to the sum inside its matmul.
     summing = np.where(rates.pytorch_kernels, 3, 1) * state_bytes * share.params
     traffic = 10 * state_bytes * owned + share.micro_batches * summing
-    # In our own trainer every GPU gathers the whole matrices of its stage, and orthogonalises them.
-    matrices = np.where(rates.own_trainer, share.stage_layers * work.layer_params, owned)
-    orthogonalising = rates.muon * _MUON_FLOPS * work.width * matrices / rates.head_flops
-    if np.any(rates.muon & rates.own_trainer):
-        holders = layout.tp * np.where(layout.sharding == UNSHARDED, 1, share.shards)
-        gathering = ProcessGroup(rates, holders).gather_seconds(4 * matrices)
-        orthogonalising += (rates.muon & rates.own_trainer) * gathering
-    kernels = FUSED_KERNELS * share.stage_layers * rates.kernel_seconds
-    return traffic / rates.memory_bytes_per_s + orthogonalising + kernels
+    seconds = traffic / rates.memory_bytes_per_s
+    if np.any(rates.muon):
+        whole = _MUON_FLOPS * work.width * owned / rates.head_flops
+        own = _trainer_muon_seconds(work, layout, rates, share)
+        seconds += rates.muon * np.where(rates.own_trainer, own, whole)
+    return seconds + FUSED_KERNELS * share.stage_layers * rates.kernel_seconds
+
+
+def _trainer_muon_seconds(
+    work: Workload, layout: LayoutArrays, rates: EffectiveThroughput, share: Placement
+) -> Numbers:
+    """Every GPU gathers the whole matrices of its stage, and orthogonalises them.
+
+    Of the experts it takes only those that it holds a part of, gathered if FSDP cuts through one.
+    """
+    is_sharded = layout.sharding != UNSHARDED
+    matrices = share.stage_layers * (work.layer_params - work.expert_params)
+    holders = layout.tp * np.where(is_sharded, share.shards, 1)
+    seconds = ProcessGroup(rates, holders).gather_seconds(4 * matrices)
+    cuts = np.where(is_sharded, share.expert_replicas, 1)
+    held = np.ceil(share.local_experts / cuts)
+    gathered = (work.experts > 1) & (held * cuts != share.local_experts)
+    seconds += gathered * ProcessGroup(rates, cuts, layout.ep).gather_seconds(
+        4 * share.expert_params
+    )
+    experts = share.expert_params * held / share.local_experts
+    sides = work.width * matrices + np.minimum(work.width, work.ffn) * experts
+    return seconds + _MUON_FLOPS * sides / rates.head_flops
 
 
 # Communication
@@ -117,8 +136,12 @@ def _tensor_seconds(
     passes = 2 + (layout.recompute == FULL) + rates.constants["redone_gathers"] * regathers
     # Shared experts and dense layers stay split.
     blocks = 2 - (layout.ep > 1) * (1 - rates.constants["stack_details"] * work.common_share)
-    # Our compiled blocks do not remake their own output.
-    count = passes * blocks - rates.own_trainer * (layout.recompute == FULL)
+    count = passes * blocks
+    if np.any(rates.own_trainer):
+        # Our dense blocks do not remake their own output. The others gather the routed tokens once
+        # in each direction, which makes one all-reduce.
+        routed = routed_layers(work)
+        count = count + rates.own_trainer * (routed - (1 - routed) * (layout.recompute == FULL))
     return count * rates.tp_exposed * all_reduce_seconds(rates, size, layout.tp)
 
 
@@ -177,7 +200,8 @@ def _expert_seconds(
     )
     in_turn = (layout.recompute == FULL) | ((layout.pp > 1) & (layout.virtual_stages == 1))
     exposed = np.where(in_turn * rates.constants["stack_details"], 1, rates.ep_exposed)
-    exchanges = 2 * (2 + (layout.recompute == FULL)) * work.routed_share
+    # Our blocks recompute only as far as the experts.
+    exchanges = (4 + (2 - rates.own_trainer) * (layout.recompute == FULL)) * work.routed_share
     return exchanges * exposed * (sending + group.latency)
 
 
@@ -222,7 +246,8 @@ def _data_seconds(
         length = ranks**2 / (ranks**2 + constants["long_ring_gpus"] ** 2)
         return group.seconds_per_byte * (1 + constants["long_ring"] * length * each_micro_batch)
 
-    per_byte = (share.params - share.expert_params) * seconds_per_byte(group, share.shards)
+    per_param = seconds_per_byte(group, share.shards)
+    per_byte = (share.params - share.expert_params) * per_param
     per_byte += share.expert_params * seconds_per_byte(expert_group, share.expert_replicas)
     gathered_bytes = np.where(sharded, rates.number_bytes, rates.gradient_bytes)
     gathers = 1 + share.regathers
@@ -230,8 +255,8 @@ def _data_seconds(
     pieces = np.where(layout.sharding >= ZERO2, share.stage_layers + 1, pieces)
     traffic = per_byte * (rates.gradient_bytes + gathers * gathered_bytes)
     # Our own trainer keeps the embedding and the head gathered for the backward pass.
-    kept = (rates.own_trainer & share.regathers) * share.embedding_params / share.params
-    traffic -= per_byte * kept * gathered_bytes
+    kept = (rates.own_trainer & share.regathers) * share.embedding_params
+    traffic -= per_param * kept * gathered_bytes
     traffic += (1 + gathers) * pieces * group.latency
     spans_nodes = share.regathers & (share.shards > group.in_node)
     traffic /= np.where(spans_nodes, constants["gather_share"], 1)
