@@ -13,7 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -22,14 +22,17 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from isocost.config.run_config import Optimizer, Parallelism, Phase, RunConfig, Schedule
 from isocost.errors import NoAnswerError
 from isocost.hardware.setup import make_setup
 from isocost.planning.exports.folder import TRAINERS, export
-from isocost.planning.exports.launch import PricedRun, model_settings
+from isocost.planning.exports.launch import PricedRun
+from isocost.planning.exports.model_settings import model_settings
 from isocost.shapes.models import shape_from_config
 from isocost.shapes.shape import make_shape
+from isocost.training.experts import Router
 
 BASE = make_shape(256, 8, heads=8, kv_heads=4, vocab=1000)
 CONFIG = {
@@ -60,6 +63,20 @@ SHAPES = [
         CONFIG | {"model_type": "arcee", "rope_scaling": {"type": "linear", "factor": 2}}
     ),
 ]
+SPARSE = make_shape(256, 8, heads=8, kv_heads=4, vocab=1000, experts=16, top_k=4, expert_ffn=64)
+EXPERTS = CONFIG | {"num_local_experts": 16, "moe_intermediate_size": 64}
+MIXTURES = [
+    SPARSE,
+    replace(SPARSE, shared_ffn=128, dense_layers=2, dense_ffn=512, qk_norm=True),
+    replace(SPARSE, top_k=1, tied=True),
+    shape_from_config(EXPERTS | {"model_type": "mixtral"}),
+    shape_from_config(EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]}),
+    shape_from_config(
+        EXPERTS
+        | {"model_type": "glm4_moe", "partial_rotary_factor": 1, "routed_scaling_factor": 2.5}
+        | {"rope_scaling": LLAMA3_SCALING}
+    ),
+]
 layout_of = partial(Parallelism, dp=1, micro_batch=1)
 LAYOUTS: list[tuple[Parallelism, dict[str, Any]]] = [
     (layout_of(), {"compiled": False}),
@@ -76,11 +93,28 @@ LAYOUTS: list[tuple[Parallelism, dict[str, Any]]] = [
     (layout_of(dp=4, sharding="zero3", cp=4), {}),
     (layout_of(dp=16, pp=4, micro_batch=2), {}),
 ]
+EXPERT_LAYOUTS: list[tuple[Parallelism, dict[str, Any]]] = [
+    (layout_of(), {}),
+    (layout_of(dp=2, sharding="zero1", tp=2), {}),
+    (layout_of(dp=16, sharding="zero1", ep=16, micro_batch=2), {"precision": "fp8"}),
+    (layout_of(dp=2, ep=2, recompute="full"), {"precision": "fp16", "gpu": "v100"}),
+    (layout_of(dp=8, ep=8), {"precision": "mxfp8", "gpu": "gb200"}),
+    (layout_of(dp=4, ep=4, recompute="selective"), {"gpu": "a100"}),
+    (layout_of(dp=8, sharding="zero3", ep=4, recompute="selective"), {}),
+    (layout_of(dp=4, sharding="zero2", tp=2, ep=8, recompute="full"), {}),
+    (layout_of(dp=2, tp=2, cp=2, ep=4, pp=3), {}),
+    (layout_of(dp=4, sharding="zero1", ep=4, pp=2, virtual_stages=2), {}),
+    (layout_of(dp=4, sharding="zero3", ep=4, pp=2, virtual_stages=2), {}),
+]
+FUSED_PERMUTATIONS = [
+    *("fused_permute", "fused_permute_with_probs", "fused_unpermute"),
+    *("fused_sort_chunks_by_index", "fused_sort_chunks_by_index_with_probs"),
+]
 
 
 def launches(stack: str) -> Iterator[PricedRun]:
-    for shape in SHAPES:
-        for layout, options in LAYOUTS:
+    for shape in (*MIXTURES, *SHAPES):
+        for layout, options in EXPERT_LAYOUTS if shape.experts > 1 else LAYOUTS:
             setup = make_setup(**{"gpu": "h100", "stack": stack, **options})
             model, schedule = model_settings(shape, 512), Schedule(warmup_steps=10)
             phase = Phase(tokens=200 * 64 * 512, context=512, global_batch=64, schedule=schedule)
@@ -88,6 +122,7 @@ def launches(stack: str) -> Iterator[PricedRun]:
                 shape=shape,
                 rope_theta=model.rope_theta,
                 norm_eps=model.rms_norm_eps,
+                routing=model.routing,
                 phases=(phase,),
                 optimizer=Optimizer(name="adamw", lr=1.5e-3, init_std=model.initializer_range),
                 parallelism=layout,
@@ -112,6 +147,18 @@ def check_rates(launch: PricedRun, rates: list[float]) -> None:
         require_equal(f"rate {step}", min(near) - 1e-9 <= rates[step] <= max(near) + 1e-9, True)
 
 
+def check_router(launch: PricedRun, route: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+    """`route` takes tokens, the router's weight and its biases, and gives each expert's weight."""
+    shape, routing = launch.config.shape, launch.model.routing
+    ours = Router(shape, routing, 1, torch.device("cpu"))
+    ours.weight = torch.nn.Parameter(0.1 * torch.randn(shape.experts, shape.width))
+    ours.bias = 100 * routing.bias_rate * torch.randn(shape.experts)
+    tokens = torch.randn(32, shape.width)
+    with torch.no_grad():
+        expected = torch.zeros(32, shape.experts).scatter(1, *ours(tokens[None]))
+        torch.testing.assert_close(route(tokens, ours.weight, ours.bias), expected)
+
+
 def megatron_words(script: Path) -> list[str]:
     """What bash passes on to pretrain_gpt.py, after the value that it exports."""
     stub = 'torchrun() { printf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"; }; source "$0"'
@@ -121,6 +168,7 @@ def megatron_words(script: Path) -> list[str]:
 
 
 def megatron_config(words: list[str], gpus: int) -> Any:
+    from megatron.core.transformer.moe import moe_utils
     from megatron.training import argument_utils, arguments
 
     # Only what asks about the GPU or about Transformer Engine is stood in for.
@@ -128,7 +176,9 @@ def megatron_config(words: list[str], gpus: int) -> Any:
     with (
         mock.patch.dict(os.environ, environment),
         mock.patch.object(sys, "argv", [*words[1:], "--no-rope-fusion"]),
+        mock.patch.multiple(moe_utils, **dict.fromkeys(FUSED_PERMUTATIONS, mock.DEFAULT)),
         mock.patch.object(arguments, "get_device_arch_version", return_value=9),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         args = arguments.validate_args(arguments.parse_args())
@@ -157,6 +207,11 @@ def megatron_parameters(config: Any) -> int:
         "context_parallel_size": 1,
         "virtual_pipeline_model_parallel_size": None,
         "pipeline_model_parallel_layout": None,
+        "expert_model_parallel_size": 1,
+        "expert_tensor_parallel_size": 1,
+        "moe_token_dispatcher_type": "allgather",
+        "moe_grouped_gemm": False,
+        "overlap_moe_expert_parallel_comm": False,
         "sequence_parallel": False,
         "fp8": None,
         "transformer_impl": "local",
@@ -166,10 +221,34 @@ def megatron_parameters(config: Any) -> int:
     }
     vars(config.model.transformer).update(unsplit)
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    model = GPTModelBuilder(config.model).build_model(groups)
+    with mock.patch("torch.cuda.current_device", return_value="cpu"):
+        model = GPTModelBuilder(config.model).build_model(groups)
     parallel_state.destroy_model_parallel()
     torch.distributed.destroy_process_group()
     return sum(each.numel() for each in model.parameters())
+
+
+def check_megatron_experts(config: Any, launch: PricedRun) -> None:
+    from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
+
+    def route(tokens: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return topk_routing_with_score_function(
+            tokens @ weight.T,
+            config.moe_router_topk,
+            use_pre_softmax=config.moe_router_pre_softmax,
+            scaling_factor=config.moe_router_topk_scaling_factor,
+            score_function=config.moe_router_score_function,
+            expert_bias=bias if config.moe_router_enable_expert_bias else None,
+        )[0]
+
+    routing = launch.model.routing
+    check_router(launch, route)
+    require_equal("expert GPUs", config.expert_model_parallel_size, launch.config.parallelism.ep)
+    require_equal("grouped matmuls", config.moe_grouped_gemm, "bf16" in launch.gpu.tflops)
+    require_equal("capacity", config.moe_expert_capacity_factor, None)
+    require_equal("balance loss", config.moe_aux_loss_coeff, routing.aux_loss)
+    bias_rate = config.moe_router_enable_expert_bias * config.moe_router_bias_update_rate
+    require_equal("bias rate", bias_rate, routing.bias_rate)
 
 
 def check_megatron(script: Path, launch: PricedRun) -> None:
@@ -183,6 +262,10 @@ def check_megatron(script: Path, launch: PricedRun) -> None:
     require_equal("chunks", args.virtual_pipeline_model_parallel_size or 1, layout.virtual_stages)
     tokens = args.train_iters * args.global_batch_size * args.seq_length
     require_equal("tokens", tokens, launch.config.tokens)
+    if launch.config.runtime.precision == "mxfp8":
+        require_equal("fp8 recipe", config.model.transformer.fp8_recipe, "mxfp8")
+    if launch.config.shape.experts > 1:
+        check_megatron_experts(config.model.transformer, launch)
     require_equal("parameters", megatron_parameters(config), launch.config.shape.total_params)
     optimizer, schedule = torch.optim.AdamW([torch.zeros(1)]), config.scheduler
     scheduler = OptimizerParamScheduler(
@@ -205,6 +288,23 @@ def check_megatron(script: Path, launch: PricedRun) -> None:
         rates.append(optimizer.param_groups[0]["lr"])
         scheduler.step(launch.config.phase.global_batch)
     check_rates(launch, rates)
+
+
+def check_torchtitan_experts(model: Any, launch: PricedRun) -> None:
+    shape, routing = launch.config.shape, launch.model.routing
+    layers = [layer.feed_forward for layer in model.layers.values()]
+    dense = [not hasattr(layer, "router") for layer in layers]
+    require_equal("dense layers", dense, [n < shape.dense_layers for n in range(shape.layers)])
+    router = layers[-1].router.eval()
+
+    def route(tokens: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        router.gate.weight.copy_(weight)
+        weights, chosen = router(tokens, bias if routing.bias_rate else None)[:2]
+        return torch.zeros(len(tokens), shape.experts).scatter(1, chosen, weights)
+
+    check_router(launch, route)
+    require_equal("balance loss", router.aux_loss.coeff if router.aux_loss else 0, routing.aux_loss)
+    require_equal("bias rate", layers[-1].load_balance_coeff or 0, routing.bias_rate)
 
 
 def check_torchtitan(module: Path, launch: PricedRun) -> None:
@@ -232,6 +332,9 @@ def check_torchtitan(module: Path, launch: PricedRun) -> None:
     model.init_states()
     parameters = sum(each.numel() for each in model.parameters())
     require_equal("parameters", parameters, launch.config.shape.total_params)
+    require_equal("expert GPUs", mesh.ep, launch.config.parallelism.ep)
+    if launch.config.shape.experts > 1:
+        check_torchtitan_experts(model, launch)
     if stages := config.parallelism.pipeline_parallel_module_fqns_per_model_part:
         modules = [
             "tok_embeddings",
@@ -243,9 +346,8 @@ def check_torchtitan(module: Path, launch: PricedRun) -> None:
     optimizers = config.optim.optimizer.build(model_parts=[model])
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     decayed = [each for group in groups if group["weight_decay"] for each in group["params"]]
-    require_equal(
-        "decayed", sum(each.numel() for each in decayed), launch.config.shape.block_params
-    )
+    matrices = launch.config.shape.block_params + launch.config.shape.router_params
+    require_equal("decayed", sum(each.numel() for each in decayed), matrices)
     scheduler = config.optim.lr_scheduler.build(
         optimizers=optimizers, training_steps=launch.config.steps
     )

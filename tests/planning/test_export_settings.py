@@ -115,8 +115,12 @@ def test_a_setting_is_kept_or_the_tool_gets_no_file(export, changes, flag, reaso
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "mixtral"}, "mixture"),
+        ({"model_type": "olmoe"}, "olmoe"),
         ({"model_type": "gemma"}, "gemma"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [3]}, "mlp_only_layers"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ({"model_type": "glm4_moe"}, "partial_rotary_factor"),
         ({"model_type": "mistral", "sliding_window": 1024}, "window"),
         ({"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),

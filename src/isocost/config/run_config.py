@@ -41,6 +41,8 @@ AUTO: Any = "auto"
 DEFAULT_CORPUS = "stdlib"
 NORM_EPS = 1e-5
 ROTARY_BASE = 10_000
+GROUPED_MULTIPLE = 8
+"""A grouped matmul reads rows that are multiples of 16 bytes."""
 
 _SIZE_TYPES = {
     item.name: bool if isinstance(item.default, bool) else int for item in fields(Dimensions)
@@ -239,6 +241,10 @@ class Routing(_Section):
 
     score: Literal["sigmoid", "softmax"] = "sigmoid"
     """What turns the router's logits into scores."""
+    normalise: bool = True
+    """Whether the chosen experts' scores are divided by their sum. A lone expert's never is."""
+    scale: Annotated[float, Range(gt=0)] = 1.0
+    """What the routed experts' weights are multiplied by."""
     aux_loss: Annotated[float, Range(ge=0)] = 1e-2
     """The weight of each layer's balance loss, which is taken within each sequence.
 

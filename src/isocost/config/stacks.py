@@ -128,6 +128,8 @@ class Stack:
     """It has the loss scaling that fp16 needs."""
     splits_each_expert: bool = True
     """Tensor parallelism can divide an expert. If not, its GPUs must hold different experts."""
+    spreads_unsharded_experts: bool = True
+    """Expert parallelism can take its GPUs from replicas that are not sharded."""
     splits_fp8: bool = True
     """Tensor parallelism works in fp8."""
 
@@ -203,6 +205,8 @@ _STACKS = (
         name="torchtitan",
         same_as=_FSDP.name,
         pipelines_tied=False,
+        splits_each_expert=False,
+        spreads_unsharded_experts=False,
         gradient_bytes=4,
         compiled=True,
     ),

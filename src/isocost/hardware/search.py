@@ -158,6 +158,8 @@ def _sharding_options(c: LayoutCandidates) -> np.ndarray:
     pointless = np.where(
         alone, kinds != "none", (in_one_node | spreads_experts) & (kinds == "hybrid")
     )
+    if not c.setup.runtime.traits.spreads_unsharded_experts:
+        pointless |= (c.layout.ep > c.layout.tp * c.layout.cp)[:, None] & (kinds == "none")
     return _only(np.array([SHARDINGS.index(name) for name in names]), ~pointless)
 
 

@@ -45,8 +45,8 @@ def export_not_set_up_for(feature: str) -> str:
 
 
 @no_answer
-def export_needs_dense_decoder(features: Sequence[str]) -> str:
-    return f"it is set up for dense Llama-style decoders, and this has {', '.join(features)}"
+def export_needs_plain_decoder(features: Sequence[str]) -> str:
+    return f"it is set up for Llama-style decoders, and this has {', '.join(features)}"
 
 
 @no_answer
@@ -85,8 +85,28 @@ def trainer_needs_gated_ffn() -> str:
 
 
 @no_answer
-def trainer_cannot_split_blocks(kv_heads: int, ffn: int, tp: int) -> str:
-    return f"it cannot split {kv_heads} key-value heads and a feed-forward of {ffn} over {tp} GPUs"
+def trainer_cannot_split_heads(kv_heads: int, tp: int) -> str:
+    return f"it cannot split {kv_heads} key-value heads over {tp} GPUs"
+
+
+@no_answer
+def trainer_cannot_split_ffn(ffn: int, tp: int) -> str:
+    return f"it cannot split a feed-forward of {ffn} over {tp} GPUs"
+
+
+@no_answer
+def trainer_cannot_spread_experts(experts: int, ep: int) -> str:
+    return f"it cannot spread {experts} experts evenly over {ep} GPUs of a stage"
+
+
+@no_answer
+def trainer_keeps_experts_whole(tp: int) -> str:
+    return f"it keeps each expert whole, so its expert-parallel GPUs must be a multiple of {tp}"
+
+
+@no_answer
+def trainer_needs_aligned_experts(multiple: int) -> str:
+    return f"its grouped matmuls need the width and an expert's to be multiples of {multiple}"
 
 
 @no_answer
@@ -140,8 +160,8 @@ def exported_shape_differs_from_config() -> str:
 
 
 @no_answer
-def no_transformers_family() -> str:
-    return "transformers has no family with a plain feed-forward and this attention"
+def no_transformers_family(features: str) -> str:
+    return f"transformers has no family with {features}"
 
 
 # The folder
@@ -158,7 +178,20 @@ def export_would_replace(file: str) -> str:
 @no_answer
 def no_trainer_takes_plan(reasons: Sequence[tuple[str, Diagnostic]]) -> str:
     listed = "; ".join(f"{tool}: {reason}" for tool, reason in reasons)
+    if len(reasons) == 1:
+        return (
+            f"The chosen trainer cannot be given this plan ({listed}). Drop {option('stack')} to "
+            f"try the others, or {option('export')} to see the plan alone."
+        )
     return (
         f"No trainer can be given this plan ({listed}). "
         f"Drop {option('export')} to see the plan alone."
+    )
+
+
+@diagnostic
+def priced_trainer_has_no_file(trainer: str, reason: Diagnostic) -> str:
+    return (
+        f"The plan is priced on {trainer}, which gets no file: {reason}. The trainers that get one "
+        "have their own prices, among the details."
     )

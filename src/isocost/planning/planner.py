@@ -57,7 +57,8 @@ from isocost.planning.checks import (
 )
 from isocost.planning.costing import CostedCandidates
 from isocost.planning.exports.folder import export_plan
-from isocost.planning.exports.launch import CORPUS_TO_SET, as_priced, model_settings
+from isocost.planning.exports.launch import CORPUS_TO_SET, as_priced
+from isocost.planning.exports.model_settings import model_settings
 from isocost.planning.loss_model import SOURCES, CostSamples, LossModel, LossSamples
 from isocost.planning.options import (
     NEED_RUNS,
@@ -148,7 +149,9 @@ def _answer(
     if own_recipe and not recipe:
         priced = replace(priced, warnings=(recipe_set_aside(), *priced.warnings))
     folder = options.get("export")
-    return priced if folder is None else export_plan(priced, folder, recipe)
+    if folder is None:
+        return priced
+    return export_plan(priced, folder, recipe, stack_was_named="stack" in asked)
 
 
 def _read_law(
@@ -481,7 +484,11 @@ def _planned_config(
         model = model_settings(shape, phase.context)
         optimizer = replace(config.optimizer, init_std=model.initializer_range)
         config = replace(
-            config, rope_theta=model.rope_theta, norm_eps=model.rms_norm_eps, optimizer=optimizer
+            config,
+            rope_theta=model.rope_theta,
+            norm_eps=model.rms_norm_eps,
+            optimizer=optimizer,
+            routing=model.routing,
         )
     config, recipe = as_priced(config, setup, speed), plan.space.loss_model.recipe
     return follow_recipe(config, recipe) if recipe else config

@@ -18,8 +18,6 @@ from isocost.config.run_config import Routing
 from isocost.shapes.shape import Shape
 from isocost.training.parallel_dims import ParallelDims, to_local
 
-GROUPED_MULTIPLE = 8
-"""A grouped matmul reads rows that are multiples of 16 bytes."""
 MOST_GROUPS = 1023
 """The most experts in one call of the GPU's kernel."""
 
@@ -55,6 +53,7 @@ class Router(nn.Module):
     ) -> None:
         super().__init__()
         self.top_k, self.softmax = shape.top_k, routing.score == "softmax"
+        self.normalise, self.scale = routing.normalise and shape.top_k > 1, routing.scale
         self.loss_per_token = routing.aux_loss / step_tokens
         self.weight = nn.Parameter(torch.empty(shape.experts, shape.width, device="meta"))
         # Not buffers, which DDP would overwrite with those of its first rank.
@@ -66,8 +65,10 @@ class Router(nn.Module):
         scores = logits.softmax(-1) if self.softmax else logits.sigmoid()
         chosen = (scores.detach() + self.bias).topk(self.top_k, sorted=False).indices
         weights = scores.gather(-1, chosen)
-        if self.top_k > 1:
+        if self.normalise:
             weights = _shares(weights)
+        if self.scale != 1:
+            weights = self.scale * weights
         if self.loss_per_token and torch.is_grad_enabled():
             weights = _WithLoss.apply(weights, self._balance_loss(scores, chosen))
         return chosen.flatten(0, 1), weights.flatten(0, 1)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from isocost.config.run_config import NORM_EPS, ROTARY_BASE, Routing
+from isocost.config.run_config import GROUPED_MULTIPLE, NORM_EPS, ROTARY_BASE, Routing
 from isocost.messages import training as messages
 from isocost.shapes.shape import Dimensions, Shape
-from isocost.training.experts import GROUPED_MULTIPLE, Experts, Router, Routes, combine, dispatch
+from isocost.training.experts import Experts, Router, Routes, combine, dispatch
 from isocost.training.loss import SummedLoss
 
 FP8_MULTIPLE = 16

@@ -1,11 +1,10 @@
 """A plan's folder of launch files, with the config.json and the run file among them."""
 
 import hashlib
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from isocost.config.defaults import TRAINER_CHOICES
 from isocost.config.run_config import AUTO
@@ -20,78 +19,21 @@ from isocost.messages.prices import no_trainer_for_tpus
 from isocost.messages.recipes import config_json_lacks_mup
 from isocost.planning.bill import Bill, on_stack
 from isocost.planning.exports import megatron, torchtitan
+from isocost.planning.exports.hugging_face import config_json
 from isocost.planning.exports.launch import (
     CORPUS_TO_SET,
-    LLAMA_LIKE,
     Checkpoints,
     PricedRun,
     as_priced,
-    require_dense,
+    require_llama_blocks,
     require_trainable,
+    require_whole_experts,
 )
 from isocost.planning.result import Exported, PricedPlan
-from isocost.shapes.models import shape_from_config
-from isocost.shapes.shape import Shape
 
 RUN_FILE = "run.toml"
 CHECKSUM_FILE = ".isocost.sha256"
 """What the last export wrote, as `sha256sum` lists it, so that the next replaces nothing else."""
-
-
-def _family(shape: Shape) -> str:
-    """The prefix of the transformers classes that build this shape."""
-    if shape.qk_norm:
-        return "Qwen3"
-    if not shape.gated:
-        return "Arcee"
-    # Llama's config insists that the heads divide the width, whatever their size.
-    return "Mistral" if shape.width % shape.heads else "Llama"
-
-
-def _given(run: PricedRun) -> dict[str, Any]:
-    """The user's config, changed only where the planned context needs it."""
-    config, model = json.loads(run.config.shape.config), run.model
-    if shape_from_config(config) != run.config.shape:
-        raise messages.exported_shape_differs_from_config()
-    if model.model_type not in LLAMA_LIKE:
-        return config
-    config["max_position_embeddings"] = model.max_position_embeddings
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if config.get("rope_theta") is None and "rope_theta" not in rope:
-        config["rope_theta"] = model.rope_theta
-    return config
-
-
-def _proposed(run: PricedRun) -> dict[str, Any]:
-    shape, family, model = run.config.shape, _family(run.config.shape), run.model
-    require_dense(run)
-    if not shape.gated and (shape.qk_norm or shape.width % shape.heads):
-        raise messages.no_transformers_family()
-    return {
-        "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
-        "hidden_size": shape.width,
-        "num_hidden_layers": shape.layers,
-        "intermediate_size": shape.ffn,
-        "hidden_act": model.hidden_act,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "vocab_size": shape.vocab,
-        "tie_word_embeddings": shape.tied,
-        "max_position_embeddings": run.config.phase.context,
-        "sliding_window": None,
-        "rope_theta": model.rope_theta,
-        "rms_norm_eps": model.rms_norm_eps,
-        "initializer_range": model.initializer_range,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
-
-
-def config_json(run: PricedRun) -> str:
-    settings = _given(run) if run.config.shape.config else _proposed(run)
-    return json.dumps(settings, indent=2) + "\n"
 
 
 def _run_checkpoints(run: PricedRun) -> Checkpoints:
@@ -101,8 +43,9 @@ def _run_checkpoints(run: PricedRun) -> Checkpoints:
 
 def run_file(run: PricedRun) -> str:
     layout, runtime = run.config.parallelism, run.config.runtime
-    require_dense(run)
+    require_llama_blocks(run)
     require_trainable(run, *TRAINER_CHOICES["runtime.precision"])
+    require_whole_experts(run)
     sharding = "none" if layout.dp == 1 else layout.sharding
     if sharding not in TRAINER_CHOICES["parallelism.sharding"]:
         raise messages.trainer_lacks(f"{sharding} sharding")
@@ -114,7 +57,7 @@ def run_file(run: PricedRun) -> str:
         raise messages.trainer_lacks("interleaved pipeline")
     if layout.recompute == "selective":
         raise messages.trainer_lacks("selective recomputation")
-    config = run.config.changed(
+    config = replace(run.config, routing=run.model.routing).changed(
         shape={"window": 0, "windowed_layers": 0},
         sharding=sharding,
         # Left to the trainer, so that the file still runs on another number of GPUs.
@@ -167,22 +110,23 @@ def _check_replaceable(folder: Path) -> None:
             raise messages.export_would_replace(str(file))
 
 
-def _require_usable(
-    run: PricedRun, files: Mapping[str, Path], left_out: Mapping[str, Diagnostic]
-) -> None:
-    """A copy of the user's own config launches nothing."""
-    if len(files) > (1 if run.config.shape.config else 0):
-        return
-    reasons = [(tool.name, left_out[tool.name]) for tool in TRAINERS.values()]
-    raise messages.no_trainer_takes_plan(reasons)
+def _require_usable(left_out: Mapping[str, Diagnostic], stacks: Iterable[str]) -> None:
+    """A config.json alone launches nothing. `stacks` are those of which one must get a file."""
+    names = [TRAINERS[stack].name for stack in stacks]
+    if all(name in left_out for name in names):
+        raise messages.no_trainer_takes_plan([(name, left_out[name]) for name in names])
 
 
 def export(
-    folder: FilePath, run: PricedRun, by_stack: Mapping[str, PricedRun | None] | None = None
+    folder: FilePath,
+    run: PricedRun,
+    by_stack: Mapping[str, PricedRun | None] | None = None,
+    asked_for: str | None = None,
 ) -> Exported:
     """A file for each tool that can launch its run: the one in `by_stack`, or else `run`.
 
-    None in `by_stack` means that the stack has no layout that fits.
+    None in `by_stack` means that the stack has no layout that fits. Nothing is written unless a
+    trainer gets a file, and that of the stack `asked_for` does.
     """
     runs, target = by_stack or {}, Path(folder).expanduser()
     if unknown := sorted(runs.keys() - TRAINERS.keys()):
@@ -200,7 +144,7 @@ def export(
         files[tool.name] = target / tool.file_name
         if tool.checkpoints:
             checkpoints[tool.name] = tool.checkpoints(its_run)
-    _require_usable(run, files, left_out)
+    _require_usable(left_out, [asked_for] if asked_for in TRAINERS else TRAINERS)
     _check_replaceable(target)
     checksums = b"".join(_checksum(name, text.encode()) for name, text in texts.items())
     with all_or_nothing():
@@ -211,7 +155,13 @@ def export(
     return Exported(files, left_out, checkpoints)
 
 
-def export_plan(plan: PricedPlan, folder: FilePath, recipe: Recipe | None = None) -> PricedPlan:
+def export_plan(
+    plan: PricedPlan,
+    folder: FilePath,
+    recipe: Recipe | None = None,
+    *,
+    stack_was_named: bool = False,
+) -> PricedPlan:
     """Write each trainer's files for the same run, with the layout and price of its own stack.
 
     `recipe` is the one that the plan follows. A trainer that cannot keep it gets no file.
@@ -241,9 +191,13 @@ def export_plan(plan: PricedPlan, folder: FilePath, recipe: Recipe | None = None
     for each in prices:
         its_config = as_priced(config, each.setup, each.speed)
         runs[each.stack] = replace(planned, config=its_config, step_seconds=each.speed.step_seconds)
-    exported = export(folder, planned, runs)
+    stack = plan.setup.runtime.stack
+    exported = export(folder, planned, runs, stack if stack_was_named else None)
     written = [each for each in prices if TRAINERS[each.stack].name in exported.files]
     warnings = (*plan.warnings, *planned.model.warnings)
+    own = TRAINERS.get(stack)
+    if own and (reason := exported.left_out.get(own.name)):
+        warnings += (messages.priced_trainer_has_no_file(own.name, reason),)
     if config.mup and _TOOLS["transformers"].name in exported.files:
         warnings += (config_json_lacks_mup(),)
     return replace(plan, exported=exported, exported_prices=tuple(written), warnings=warnings)

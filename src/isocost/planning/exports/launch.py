@@ -1,140 +1,30 @@
-"""What every export draws on: the priced run, its model's settings, and trainers' shared limits."""
+"""What every export draws on: the priced run, and the limits that trainers share."""
 
-import json
 import math
 import textwrap
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from isocost.config.defaults import resolve
 from isocost.config.run_config import (
     AUTO,
-    NORM_EPS,
-    ROTARY_BASE,
-    Optimizer,
+    GROUPED_MULTIPLE,
     RunConfig,
 )
 from isocost.config.stacks import DEFAULT_STACK
-from isocost.errors import Diagnostic
 from isocost.hardware.catalogue import Gpu
 from isocost.hardware.prediction import Speed
 from isocost.hardware.setup import Setup, describe_software
 from isocost.messages import exports as messages
 from isocost.messages.recipes import export_cannot_express
-from isocost.shapes.shape import Shape
+from isocost.planning.exports.model_settings import LLAMA_LIKE, ModelSettings, model_settings
 from isocost.units import format_count
 
 CORPUS_TO_SET = "corpus"
 """Not the built-in corpus, on which a forgotten setting would spend the whole budget."""
 
-# The families that are plain pre-norm decoders, with the rms_norm_eps that transformers assumes.
-LLAMA_LIKE = {
-    "llama": 1e-6,
-    "mistral": 1e-6,
-    "qwen2": 1e-6,
-    "qwen3": 1e-6,
-    "arcee": 1e-5,
-    "phi3": 1e-5,
-}
-_ACTIVATION_ALIASES = {"swish": "silu", "gelu_python": "gelu"}
-# Each with the value at which it does nothing.
-_EXTRAS = {
-    "attention_dropout": 0.0,
-    "resid_pdrop": 0.0,
-    "embd_pdrop": 0.0,
-    "partial_rotary_factor": 1.0,
-}
-
 _MOST_STEPS_BETWEEN_EVALUATIONS = 1000
 _MOST_EVALUATION_BATCHES = 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings:
-    """Named as in transformers."""
-
-    model_type: str = "llama"
-    rope_theta: float
-    max_position_embeddings: int
-    hidden_act: str
-    rms_norm_eps: float = NORM_EPS
-    initializer_range: float = Optimizer().init_std
-    extras: Mapping[str, Any] = field(default_factory=dict)
-    """What departs from Llama's blocks, such as `rope_scaling`. A trainer must take each."""
-    warnings: tuple[Diagnostic, ...] = ()
-
-
-def proposed_rope_theta(context: int) -> float:
-    """Llama 2's base up to its 4,096 tokens, Llama 3's up to 8,192, and then in proportion."""
-    return float(ROTARY_BASE) if context <= 4096 else 500_000.0 * math.ceil(context / 8192)
-
-
-def usual_activation(shape: Shape) -> str:
-    return "silu" if shape.gated else "gelu"
-
-
-def _number(config: Mapping[str, Any], key: str, default: float) -> float:
-    value = config.get(key)
-    if value is None:
-        return default
-    if type(value) not in (int, float) or not 0 <= value < math.inf:
-        raise messages.model_setting_not_a_number(key, value)
-    return float(value)
-
-
-def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4 has `rope_theta` and `rope_scaling`, and 5 has both in `rope_parameters`."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise messages.rope_settings_not_an_object(rope)
-    outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    rope = outer | rope
-    older_type = rope.pop("type", "default")
-    return {"rope_type": older_type} | rope
-
-
-def model_settings(shape: Shape, context: int) -> ModelSettings:
-    if not shape.config:
-        return ModelSettings(
-            rope_theta=proposed_rope_theta(context),
-            max_position_embeddings=context,
-            hidden_act=usual_activation(shape),
-        )
-    config = json.loads(shape.config)
-    family, rope = config["model_type"], _rope(config)
-    positions = int(_number(config, "max_position_embeddings", 0))
-    # A config that names no base means transformers' default, at the length that it names.
-    usual_theta = ROTARY_BASE if context <= positions else proposed_rope_theta(context)
-    theta = _number(rope, "rope_theta", float(usual_theta))
-    extras: dict[str, Any] = {
-        key: value
-        for key, idle in _EXTRAS.items()
-        if (value := _number(config | rope, key, idle)) != idle
-    }
-    if rope["rope_type"] not in ("default", None):
-        extras["rope_scaling"] = {
-            k: v for k, v in rope.items() if k not in ("rope_theta", *_EXTRAS)
-        }
-    activation = str(config.get("hidden_act") or ("relu2" if family == "arcee" else "silu"))
-    activation = _ACTIVATION_ALIASES.get(activation, activation)
-    if activation != usual_activation(shape):
-        extras["hidden_act"] = activation
-    warnings = []
-    if 0 < positions < context:
-        suited = proposed_rope_theta(context)
-        warnings.append(messages.max_positions_raised(positions, context, theta, suited))
-    return ModelSettings(
-        model_type=family,
-        rope_theta=theta,
-        max_position_embeddings=max(positions, context),
-        hidden_act=activation,
-        rms_norm_eps=_number(config, "rms_norm_eps", LLAMA_LIKE.get(family, NORM_EPS)),
-        initializer_range=_number(config, "initializer_range", ModelSettings.initializer_range),
-        extras=extras,
-        warnings=tuple(warnings),
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +48,7 @@ class PricedRun:
             rope_theta=config.rope_theta,
             rms_norm_eps=config.norm_eps,
             initializer_range=config.optimizer.init_std,
+            routing=config.routing,
         )
 
     @property
@@ -211,8 +102,10 @@ class PricedRun:
         tuning = "The learning rate is for AdamW in the standard parametrisation."
         if self.by_recipe:
             tuning = "The optimizer, schedule and batch are the study's, as its law assumes."
+        shape = config.shape
+        active = f" ({shape.active_params:,} active)" if shape.experts > 1 else ""
         text = (
-            f"Written by isocost plan: {config.shape.total_params:,} parameters on "
+            f"Written by isocost plan: {shape.total_params:,} parameters{active} on "
             f"{format_count(tokens)} tokens{repeats}. Priced for {layout.gpus} × "
             f"{self.gpu.name}, {layout.describe()}; {software}. "
             f"{tuning} {advice}"
@@ -247,20 +140,20 @@ def _size(size: int) -> str:
     return f"{size / scale:.3g} {unit}"
 
 
-def require_dense(run: PricedRun, *features: str) -> None:
+def require_llama_blocks(run: PricedRun, *features: str) -> None:
     """`features` are the sizes and settings that the tool can add to Llama's blocks."""
     shape, model = run.config.shape, run.model
-    if shape.experts != 1:
-        raise messages.export_not_set_up_for("a mixture of experts")
     sizes = {"width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab", "caveat"}
     built = {*sizes, "gated", "tied", "qk_norm", *features}
+    if shape.experts > 1:
+        built |= {"experts", "top_k", "shared_ffn", "dense_layers", "dense_ffn"}
     # A window that covers the context hides nothing.
     if shape.window >= run.config.phase.context:
         built |= {"window", "windowed_layers"}
-    if others := sorted(shape.to_dict().keys() - built):
-        raise messages.export_needs_dense_decoder(others)
     if model.model_type not in LLAMA_LIKE:
         raise messages.export_needs_llama_blocks(model.model_type)
+    if others := sorted(shape.to_dict().keys() - built):
+        raise messages.export_needs_plain_decoder(others)
     for key, value in model.extras.items():
         shown = value["rope_type"] if key == "rope_scaling" else value
         if key not in features:
@@ -285,8 +178,14 @@ def require_trainable(run: PricedRun, *precisions: str) -> None:
         raise messages.export_not_set_up_for(runtime.precision)
     if not runtime.master_weights:
         raise messages.trainer_keeps_master_weights()
-    if shape.kv_heads % layout.tp or shape.ffn % layout.tp:
-        raise messages.trainer_cannot_split_blocks(shape.kv_heads, shape.ffn, layout.tp)
+    # Expert parallelism keeps each expert whole.
+    for ffn in (shape.ffn * (layout.ep == 1), shape.shared_ffn, shape.dense_ffn):
+        if ffn % layout.tp:
+            raise messages.trainer_cannot_split_ffn(ffn, layout.tp)
+    if shape.kv_heads % layout.tp:
+        raise messages.trainer_cannot_split_heads(shape.kv_heads, layout.tp)
+    if shape.experts % layout.ep or layout.gpus // layout.pp % layout.ep:
+        raise messages.trainer_cannot_spread_experts(shape.experts, layout.ep)
     if phase.global_batch % (layout.dp * layout.micro_batch):
         raise messages.trainer_cannot_split_batch(phase.global_batch)
     if min(run.stage_layers) == 0:
@@ -298,3 +197,16 @@ def require_trainable(run: PricedRun, *precisions: str) -> None:
     )
     if phase.context % pieces:
         raise messages.trainer_cannot_split_context(pieces)
+
+
+def require_whole_experts(run: PricedRun) -> None:
+    """The limits of PyTorch's grouped matmul, in the trainers that never split an expert."""
+    shape, layout = run.config.shape, run.config.parallelism
+    if shape.experts == 1:
+        return
+    if layout.ep % layout.tp:
+        raise messages.trainer_keeps_experts_whole(layout.tp)
+    if shape.width % GROUPED_MULTIPLE or shape.ffn % GROUPED_MULTIPLE:
+        raise messages.trainer_needs_aligned_experts(GROUPED_MULTIPLE)
+    if run.config.phase.context % layout.tp:
+        raise messages.trainer_cannot_split_context(layout.tp)

@@ -5,7 +5,7 @@ from isocost.messages.recipes import export_cannot_express
 from isocost.planning.exports.launch import (
     Checkpoints,
     PricedRun,
-    require_dense,
+    require_llama_blocks,
     require_plain_adamw,
     require_trainable,
 )
@@ -17,7 +17,7 @@ _PRECISIONS: dict[str, Flags] = {
     "bf16": {"bf16": True},
     "fp16": {"fp16": True},
     "fp8": {"bf16": True, "fp8-format": "hybrid"},
-    "mxfp8": {"bf16": True, "fp8-format": "e4m3", "fp8-config": "mxfp8"},
+    "mxfp8": {"bf16": True, "fp8-format": "e4m3", "fp8-recipe": "mxfp8"},
 }
 _FSDP_STRATEGIES = {"zero2": "optim_grads", "zero3": "optim_grads_params"}
 _RECOMPUTES: dict[str, Flags] = {
@@ -40,6 +40,8 @@ _LLAMA3_SCALING = {
     "original_max_position_embeddings": 8192,
 }
 _MILESTONES = 4
+_DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
+"""The only sizes of expert-parallel group that DeepEP has a configuration for."""
 
 
 def _rope(run: PricedRun) -> Flags:
@@ -66,7 +68,7 @@ def _model(run: PricedRun) -> Flags:
     return {
         "num-layers": shape.layers,
         "hidden-size": shape.width,
-        "ffn-hidden-size": shape.ffn,
+        "ffn-hidden-size": shape.dense_ffn or shape.ffn,
         "num-attention-heads": shape.heads,
         "group-query-attention": True,
         "num-query-groups": shape.kv_heads,
@@ -86,6 +88,74 @@ def _model(run: PricedRun) -> Flags:
         "max-position-embeddings": model.max_position_embeddings,
         "attention-dropout": model.extras.get("attention_dropout", 0.0),
         "hidden-dropout": 0.0,
+    }
+
+
+def _router(run: PricedRun) -> Flags:
+    routing, top_k = run.model.routing, run.config.shape.top_k
+    softmax = routing.score == "softmax"
+    if softmax and routing.bias_rate:
+        raise messages.trainer_lacks("balancing bias for a softmax router")
+    if not (softmax or routing.normalise or top_k == 1):
+        raise messages.trainer_cannot_keep("norm_topk_prob", False)
+    return {
+        "moe-router-topk": top_k,
+        "moe-router-score-function": routing.score,
+        # A softmax of the chosen logits alone is the scores over their sum.
+        "moe-router-pre-softmax": softmax and (top_k == 1 or not routing.normalise),
+        "moe-router-topk-scaling-factor": routing.scale != 1 and routing.scale,
+        "moe-router-dtype": "fp32",
+        "moe-router-load-balancing-type": "seq_aux_loss" if routing.aux_loss else "none",
+        "moe-aux-loss-coeff": routing.aux_loss,
+        "moe-router-enable-expert-bias": routing.bias_rate > 0,
+        "moe-router-bias-update-rate": routing.bias_rate or False,
+    }
+
+
+def _dispatch_library(run: PricedRun) -> str:
+    """What sends a token once to each node, where there is one for these GPUs."""
+    gpu, ep = run.gpu, run.config.parallelism.ep
+    if ep == 1 or gpu.family not in ("hopper", "blackwell", "blackwell-ultra"):
+        return ""
+    if gpu.gpus_per_node > 8:
+        return "hybridep"
+    return (
+        "deepep"
+        if ep in _DEEPEP_RANKS and (ep <= gpu.gpus_per_node or gpu.gpus_per_node == 8)
+        else ""
+    )
+
+
+def _overlaps_experts(run: PricedRun) -> bool:
+    layout = run.config.parallelism
+    in_turn = layout.recompute == "full" or (layout.pp > 1 and layout.virtual_stages == 1)
+    return layout.ep > 1 and not in_turn
+
+
+def _mixture(run: PricedRun) -> Flags:
+    """No capacity factor is set, so no token is dropped."""
+    shape, layout, library = run.config.shape, run.config.parallelism, _dispatch_library(run)
+    if shape.experts == 1:
+        return {}
+    if layout.tp > 1 and not run.config.runtime.sequence_parallel:
+        raise messages.trainer_lacks(
+            "mixture under tensor parallelism without sequence parallelism"
+        )
+    dense, routed = shape.dense_layers, shape.layers - shape.dense_layers
+    return {
+        "num-experts": shape.experts,
+        "moe-ffn-hidden-size": shape.ffn,
+        "moe-shared-expert-intermediate-size": shape.shared_ffn or False,
+        "moe-layer-freq": dense > 0 and f"'([0]*{dense}+[1]*{routed})'",
+        **_router(run),
+        # Its kernel needs Ampere or newer, as bf16 does.
+        "moe-grouped-gemm" if "bf16" in run.gpu.tflops else "no-moe-grouped-gemm": True,
+        "moe-permute-fusion": True,
+        "expert-model-parallel-size": layout.ep,
+        "expert-tensor-parallel-size": 1 if layout.ep > 1 else layout.tp,
+        "moe-token-dispatcher-type": "flex" if library else "alltoall",
+        "moe-flex-dispatcher-backend": library or False,
+        "overlap-moe-expert-parallel-comm": _overlaps_experts(run),
     }
 
 
@@ -189,7 +259,7 @@ def _files(run: PricedRun) -> Flags:
 def megatron_script(run: PricedRun) -> str:
     layout, shape = run.config.parallelism, run.config.shape
     require_plain_adamw(run)
-    require_dense(run, *_FEATURES)
+    require_llama_blocks(run, *_FEATURES)
     require_trainable(run, *_PRECISIONS)
     if run.config.optimizer.decay_all:
         raise export_cannot_express(["weight decay on norm gains"])
@@ -200,11 +270,11 @@ def megatron_script(run: PricedRun) -> str:
         raise messages.trainer_cannot_pipeline_sharded(layout.sharding)
     if shape.vocab % layout.tp:
         raise messages.trainer_cannot_split_vocab(layout.tp)
-    flags = _model(run) | _optimization(run) | _layout(run) | _files(run)
+    flags = _model(run) | _mixture(run) | _optimization(run) | _layout(run) | _files(run)
     lines = [
         "set -euo pipefail",
-        # Overlapping tensor-parallel traffic needs one queue to the GPU, and FSDP needs several.
-        f"export CUDA_DEVICE_MAX_CONNECTIONS={32 if is_fsdp else 1}",
+        # Overlapping tensor-parallel traffic needs one queue to the GPU, and other overlaps more.
+        f"export CUDA_DEVICE_MAX_CONNECTIONS={32 if is_fsdp or _overlaps_experts(run) else 1}",
         "arguments=(",
         *(
             f"  --{name}" if value is True else f"  --{name} {value}"
@@ -219,4 +289,11 @@ def megatron_script(run: PricedRun) -> str:
         f"set. The tokenizer may have at most {shape.vocab:,} tokens. CHECKPOINTS needs room for "
         f"{checkpoints(run)}."
     )
+    if library := _dispatch_library(run):
+        advice += (
+            f" Its {library} dispatcher needs the DeepEP package. Without that, add "
+            "`--moe-token-dispatcher-type alltoall`, which is slower than priced."
+        )
+    elif layout.ep > run.gpu.gpus_per_node:
+        advice += " DeepEP does not cover this layout, so its all-to-all is slower than priced."
     return f"#!/usr/bin/env bash\n{run.header(advice)}\n" + "\n".join(lines) + "\n"

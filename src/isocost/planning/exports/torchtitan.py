@@ -1,5 +1,6 @@
 """A plan as a config module for torchtitan 0.5, which is configured in Python."""
 
+from dataclasses import asdict
 from pathlib import Path
 from string import Template
 
@@ -7,9 +8,10 @@ from isocost.messages import exports as messages
 from isocost.planning.exports.launch import (
     Checkpoints,
     PricedRun,
-    require_dense,
+    require_llama_blocks,
     require_plain_adamw,
     require_trainable,
+    require_whole_experts,
 )
 
 MODULE_NAME = "torchtitan_config"
@@ -44,6 +46,10 @@ def _parallelism(run: PricedRun) -> dict[str, object]:
     shards = {"none": 1, "hybrid": in_node}.get(layout.sharding, layout.dp)
     if layout.dp % shards:
         raise messages.trainer_cannot_group_replicas(layout.dp, shards)
+    if shards * layout.tp * layout.cp % layout.ep:
+        raise messages.trainer_lacks(
+            f"expert parallelism over replicas with {layout.sharding!r} sharding"
+        )
     # PyTorch's 1F1B needs a micro-batch for each stage. With fewer, GPipe holds no more.
     schedule = "1F1B" if run.config.micro_batches >= layout.pp else "GPipe"
     return {
@@ -53,10 +59,22 @@ def _parallelism(run: PricedRun) -> dict[str, object]:
         "tensor_parallel_degree": layout.tp,
         "enable_sequence_parallel": run.config.runtime.sequence_parallel,
         "context_parallel_degree": layout.cp,
+        "expert_parallel_degree": layout.ep,
         "pipeline_parallel_degree": layout.pp,
         "pipeline_parallel_schedule": "Interleaved1F1B" if layout.virtual_stages > 1 else schedule,
         "num_pp_microbatches": run.config.micro_batches if layout.pp > 1 else 1,
     }
+
+
+def _mixture(run: PricedRun) -> dict[str, object] | None:
+    shape, routing = run.config.shape, run.model.routing
+    if shape.experts == 1:
+        return None
+    sizes = ("experts", "top_k", "shared_ffn", "dense_layers", "dense_ffn")
+    normalise = routing.normalise and shape.top_k > 1
+    return (
+        {name: getattr(shape, name) for name in sizes} | asdict(routing) | {"normalise": normalise}
+    )
 
 
 def _settings(run: PricedRun) -> dict[str, object]:
@@ -65,6 +83,7 @@ def _settings(run: PricedRun) -> dict[str, object]:
     is_cosine = config.phase.schedule.kind == "cosine"
     return {
         **{name.upper(): getattr(shape, name) for name in sizes},
+        "MIXTURE": _mixture(run),
         "CONTEXT": run.config.phase.context,
         "NORM_EPS": config.norm_eps,
         "ROTARY_BASE": config.rope_theta,
@@ -112,8 +131,9 @@ def _literal(value: object) -> str:
 def torchtitan_module(run: PricedRun) -> str:
     layout, shape = run.config.parallelism, run.config.shape
     require_plain_adamw(run)
-    require_dense(run, "rope_scaling")
+    require_llama_blocks(run, "rope_scaling")
     require_trainable(run, "bf16")
+    require_whole_experts(run)
     if not shape.gated:
         raise messages.trainer_needs_gated_ffn()
     if layout.sharding == "zero1" and layout.dp > 1:
