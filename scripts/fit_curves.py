@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
 
 from isocost.estimate import Z_90
 from isocost.laws import annealing
-from isocost.laws.annealing import FITTED, Constants, Curve, LrSchedule
+from isocost.laws.annealing import FITTED, SHARES, Constants, Curve, LrSchedule
 from isocost.laws.solver import ObjectiveTerm, PseudoHuber, solve
 
-SHARES = (0.1, 0.3, 0.6, 0.9)
 SCORED_SHARE = 0.3
+ERRORS = ("recipe_error", "decay_error", "trend_error", "floor_error")
 
 
 def curve_of(points):
@@ -35,7 +36,7 @@ def curve_of(points):
 
 
 def read_cases(shares=SHARES):
-    """Each forecast's labels, its own extrapolation, its references' misses and the log truth."""
+    """Each forecast's labels, its own extrapolation, its references and the true log loss."""
     cases = []
     for path in sorted(Path(os.environ["ISOCOST_DATA"], "curves").glob("*.csv")):
         table = pd.read_csv(path).groupby("run")
@@ -54,81 +55,101 @@ def read_cases(shares=SHARES):
                 cases.append((labels | {"setting": "alone"}, own, [], truth))
                 if smaller.any():
                     ladder = [curves[it] for it in runs.index[smaller]]
-                    misses = annealing.reference_misses(start, ladder)
-                    cases.append((labels | {"setting": "ladder"}, own, misses, truth))
+                    references = annealing.reference_runs(start, ladder)
+                    cases.append((labels | {"setting": "ladder"}, own, references, truth))
     return cases
 
 
-def moved(own, constants):
+def moved(cases, constants):
     """Forecasts are linear in the borrowed gain, so no curve is fitted again."""
-    ratio = constants.borrowed_gain(own.covariates) / FITTED.borrowed_gain(own.covariates)
-    return (ratio - 1) * own.by_gain[0]
+
+    def move(it):
+        gains = [each.borrowed_gain(it.covariates) for each in (constants, FITTED)]
+        return it.with_gain(gains[0] / gains[1])
+
+    return [
+        (labels, move(own), [(move(it), end) for it, end in references], truth)
+        for labels, own, references, truth in cases
+    ]
 
 
 def score(cases, constants):
     rows = []
-    for labels, own, misses, truth in cases:
-        left = [(it, miss - moved(it, constants)) for it, miss in misses]
-        mean, variance = annealing.corrected([own], left, constants)
-        error = mean[0] + moved(own, constants) - truth
-        rows.append(labels | {"error": error, "sd": np.sqrt(variance[0, 0])})
+    for labels, own, references, truth in cases:
+        mean, variance = annealing.corrected([own], references, constants)
+        rows.append(labels | {"error": mean[0] - truth, "sd": np.sqrt(variance[0, 0])})
     return pd.DataFrame(rows)
 
 
-def fit(cases):
-    """The gain by robust least squares, then its errors by likelihood under Student's t."""
-    labels, owns, _, truth = zip(*(it for it in cases if not it[2]), strict=True)
-    labels = pd.DataFrame(labels)
-    weight = 1 / labels.groupby("table").share.transform("size").to_numpy()
-    log_loss, by_gain, by_decay, by_trend, noise = np.array(
-        [(it.log_loss, it.by_gain, it.by_decay, it.by_trend, it.noise) for it in owns]
-    )[..., 0].T
+def equal_tables(labels):
+    return 1 / labels.groupby(["setting", "table"]).share.transform("size").to_numpy()
+
+
+def fit_gain(cases):
+    """K's level and powers, by robust least squares on the forecasts made alone."""
+    labels, owns, _, truth = zip(*(it for it in cases if it[0]["setting"] == "alone"), strict=True)
+    log_loss, by_gain = np.array([(it.log_loss, it.by_gain) for it in owns])[..., 0].T
     design = np.array([[1, *it.covariates] for it in owns]).T
 
     def model(changes):
         ratio = np.exp(changes @ design)
         return log_loss + (ratio - 1) * by_gain, (ratio * by_gain)[:, None] * design
 
+    weight = equal_tables(pd.DataFrame(labels))
     term = ObjectiveTerm(model, np.array(truth), PseudoHuber(0.003), weight)
-    change = solve([term], np.zeros((1, 3))).best
-    squares = (model(change[None])[0][0] - truth) ** 2
-    grid = np.meshgrid(*[np.arange(0.02, 0.2, 0.02)] * 3, np.arange(0.0005, 0.003, 0.0005))
-    gain, decay, trend, floor = (it.reshape(-1, 1) for it in grid)
-    gain = np.hypot(gain, [it.unknown_gain_error for it in owns])
-    variance = (gain * by_gain) ** 2 + (decay * by_decay) ** 2 + (trend * by_trend) ** 2
-    variance += floor**2 + noise**2
-    best = np.argmin((np.log(variance) + 7 * np.log1p(squares / variance / 6)) @ weight)
-    found = [
-        FITTED.gain * np.exp(change[0]),
-        *(change[1:] + np.array([FITTED.lr_power, FITTED.length_power])),
-        *(it.flat[best] for it in grid),
-    ]
-    return Constants(*(round(float(it), 4) for it in found), widening=1)
+    level, *powers = solve([term], np.zeros((1, 3))).best
+    found = FITTED.gain * np.exp(level), *np.add(powers, [FITTED.lr_power, FITTED.length_power])
+    return Constants(*np.round(found, 4).tolist(), widening=(1,) * len(SHARES))
+
+
+def fit(cases):
+    """The gain first, then the rest by likelihood under Student's t."""
+    gains = fit_gain(cases)
+    cases = moved(cases, gains)
+
+    def constants(unknowns, digits=16):
+        errors = dict(zip(ERRORS, np.exp(unknowns[3:]).round(digits).tolist(), strict=True))
+        return replace(gains, recipe_powers=tuple(unknowns[:3].round(digits).tolist()), **errors)
+
+    def misfit(unknowns):
+        scores = score(cases, constants(unknowns))
+        surprise = np.log(scores.sd) + 3.5 * np.log1p((scores.error / scores.sd) ** 2 / 6)
+        return np.average(surprise, weights=equal_tables(scores))
+
+    # The start knows nothing of the shipped powers, which have seen every source.
+    start = [0, 0, 0, *np.log([0.1, 0.1, 0.1, 0.001])]
+    bounds = [(-2, 2)] * 3 + [(None, 0)] * len(ERRORS)
+    return constants(minimize(misfit, start, bounds=bounds, tol=1e-5).x, digits=4)
 
 
 def covering_widening(scores):
-    weight = 1 / scores.groupby(["setting", "table"]).error.transform("size")
     ratio = scores.error.abs() / scores.sd / Z_90
-    return float(np.quantile(ratio, 0.9, weights=weight, method="inverted_cdf"))
+    covering = np.quantile(ratio, 0.9, weights=equal_tables(scores), method="inverted_cdf")
+    return round(float(covering), 2)
 
 
-def main():
-    cases = read_cases()
-    parts = []
-    for source in sorted({it[0]["source"] for it in cases}):
-        constants = fit([it for it in cases if it[0]["source"] != source])
-        parts.append(score([it for it in cases if it[0]["source"] == source], constants))
-    scores = pd.concat(parts, ignore_index=True)
-    widening = round(covering_widening(scores), 2)
-    print(replace(fit(cases), widening=widening))
-    half = Z_90 * widening * scores.sd
+def report(title, scores, widening):
+    half = Z_90 * np.interp(scores.share, SHARES, widening) * scores.sd
     scores = scores.assign(
         miss=scores.error.abs(), covered=scores.error.abs() <= half, width=2 * half
     )
     by_table = scores.groupby(["share", "setting", "table"])[["error", "miss", "covered", "width"]]
-    print("With each source left out:")
+    print(title)
     print(by_table.mean().loc[SCORED_SHARE].to_string(float_format="%.4f"))
     print(by_table.mean().groupby(["share", "setting"]).mean().to_string(float_format="%.4f"))
+
+
+def main():
+    cases, parts = read_cases(), []
+    for source in sorted({it[0]["source"] for it in cases}):
+        constants = fit([it for it in cases if it[0]["source"] != source])
+        left_out = [it for it in cases if it[0]["source"] == source]
+        parts.append(score(moved(left_out, constants), constants))
+    scores, constants = pd.concat(parts, ignore_index=True), fit(cases)
+    widening = tuple(covering_widening(it) for _, it in scores.groupby("share"))
+    print(replace(constants, widening=widening))
+    report("With each source left out:", scores, widening)
+    report("Fitted on every source:", score(moved(cases, constants), constants), widening)
 
 
 if __name__ == "__main__":

@@ -138,3 +138,22 @@ def test_following_ends_with_the_run_or_an_alarm(
     assert main.run(["track", str(path), "--follow", "--json"]) == status
     said = [json.loads(it)["runs"][0]["status"] for it in capsys.readouterr().out.splitlines()]
     assert said == ["healthy", "loss_jump" if status else "finished"]
+
+
+def test_the_forecast_starts_from_the_latest_loss():
+    """Though the form cannot follow this curve's wave."""
+    job = curve(0.6)
+    job["loss"] = 2.5 + 2e4 / np.sqrt(job.tokens) + 0.01 * np.cos(job.tokens / 1.2e10 * 4 * np.pi)
+    run = only(job)
+    assert run.fan.loss[0].value == pytest.approx(job.loss.iloc[-1], abs=0.002)
+
+
+def test_a_ladder_of_short_runs_forecasts_a_long_one(data):
+    """The short runs gain far less from their decay, which must not be carried over."""
+    points = pd.read_csv(data / "curves/epfl-openwebtext2.csv").query("schedule == 'cosine'")
+    compute = points.params.astype(float) * points.total_tokens
+    job = points[compute == compute.max()]
+    shown = [points[compute <= compute.max() / 3], job[job.tokens <= 0.3 * job.total_tokens]]
+    run = only(pd.concat(shown), run=job.run.iloc[0], at=job.tokens.max())
+    assert run.finished_runs_used > 2
+    assert run.loss.value == pytest.approx(job.loss.iloc[-1], rel=0.004)

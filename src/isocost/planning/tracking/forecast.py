@@ -13,10 +13,9 @@ from isocost.laws.annealing import (
     Curve,
     Extrapolation,
     LrSchedule,
-    Miss,
     corrected,
     extrapolate,
-    reference_misses,
+    reference_runs,
     thinned,
 )
 from isocost.messages import tracking as messages
@@ -58,7 +57,7 @@ class Forecaster:
             len(curve.tokens) and curve.tokens[-1] >= EARLIEST_SHARE * curve.schedule.total_tokens
         )
         self.can_forecast = bool(is_sound and is_ready)
-        self.misses: list[Miss] = reference_misses(curve, finished) if self.can_forecast else []
+        self.references = reference_runs(curve, finished) if self.can_forecast else []
 
     def own(
         self, at: FloatArray | float, schedule: LrSchedule | None = None
@@ -69,7 +68,7 @@ class Forecaster:
         """None at all, if there is no forecast. The interval allows for a jump to heal."""
         if not (own := self.own(at, schedule)):
             return []
-        mean, covariance = corrected([own], self.misses)
+        mean, covariance = corrected([own], self.references)
         half = Z_90 * np.sqrt(np.diag(covariance))
         ends = np.exp([mean, mean - half - np.log1p(self.jump), mean + half])
         return [Estimate(*each) for each in ends.T.tolist()]
@@ -157,7 +156,7 @@ def _tracked(
         tokens=job.tokens,
         current_loss=current,
         schedule=curve.schedule,
-        finished_runs_used=len(forecaster.misses) if fan else 0,
+        finished_runs_used=len(forecaster.references) if fan else 0,
         tokens_per_s=speed,
         hours_left=hours_left,
         finish=_finish(job.timestamp, hours_left),
