@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,15 @@ def test_python_blocks_pass_a_strict_type_check(tmp_path, cache):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings], file
+
+
+def test_the_reference_is_what_its_script_writes():
+    written = runpy.run_path(ROOT / "scripts/write_reference.py")["reference"]()
+    assert (ROOT / "docs/reference.md").read_text() == written, "run scripts/write_reference.py"

@@ -1,7 +1,7 @@
 """What would bend a fit with no sign of it: wrong units, and losses measured on different data.
 
 The unit checks compare each run's final counts with what is possible, and the median run with
-published sweeps. docs/files.md lists the rules.
+published sweeps.
 """
 
 import re
