@@ -158,7 +158,7 @@ class Curve:
     def position(self) -> FloatArray:
         """Where the run lies among others: the logs of size, length, peak and mean over peak lr."""
         total = self.schedule.total_tokens
-        mean_factor = self.schedule.area_and_decay(total)[0] / total
+        mean_factor = float(self.schedule.area_and_decay(total)[0]) / total
         return np.log([self.params, total, self.lr, mean_factor**_SCHEDULE_WEIGHT])
 
     def gain_covariates(self) -> tuple[FloatArray, float]:
