@@ -33,7 +33,7 @@ _FRONTIER_MOST_COST = 2
 
 # What is priced: the sizes within a factor of the plan's, in steps, and a few for each point.
 _SIZES_AROUND, _SIZES_PER_OCTAVE = 4, 3
-_OF_A_COUNT, _OF_A_SIZE, _OF_A_SPARSITY, _OF_A_BUDGET = 2, 3, 4, 8
+_OF_A_COUNT, _OF_A_SIZE, _OF_A_SPARSITY, _OF_A_BUDGET = 2, 2, 3, 4
 
 
 def find_alternatives(
@@ -83,12 +83,13 @@ def _with_every_shape(
     """With the comparisons that take in both architectures, and shapes that were not named."""
     search, same_loss = compared.search, compared.same_loss
     if plan.space.named and plan.architecture in same_loss:
-        unnamed = _cheapest_of_each_shape(search.costed(same_loss[plan.architecture].same_loss))
+        unnamed = _cheapest_of_each_shape(search.costed(compared.for_plans_loss(plan.architecture)))
         found = replace(found, unnamed=tuple(unnamed))
     if "moe" not in same_loss:
         return found
     mixture, loss_model = same_loss["moe"], search.space.loss_model
-    costed = search.costed(replace(mixture.same_loss, architecture="moe"))
+    request = compared.for_plans_loss("moe")
+    costed = search.costed(request)
     options = as_options(costed, _cheapest_of_each(costed, _experts(costed)))
     if "dense" in same_loss:
         options += as_options(same_loss["dense"].central, [0])
@@ -96,7 +97,7 @@ def _with_every_shape(
     return replace(
         found,
         cost_against_sparsity=tuple(sorted(options, key=lambda it: it.params / it.active_params)),
-        flops_against_sparsity=flops_against_sparsity(loss_model, mixture.same_loss, size, most),
+        flops_against_sparsity=flops_against_sparsity(loss_model, request, size, most),
     )
 
 
@@ -155,7 +156,7 @@ def _shape_probes(compared: Architectures, plan: CostedCandidates) -> Iterator[P
     search, space = compared.search, compared.search.space
     for architecture, best in compared.same_loss.items():
         sizes = Probe(
-            request=replace(best.same_loss, architecture=architecture),
+            request=compared.for_plans_loss(architecture),
             cluster=best.cluster,
             shapes=space.same_design(best.shape, space.near(best.shape, _SIZES_AROUND, 1)),
             counts=search.counts_near(best),
@@ -260,7 +261,7 @@ def _cost_against_loss(
 def _shape_at_rule_of_20(space: SearchSpace, chosen: Option) -> int | None:
     assert chosen.loss is not None
     usual = np.flatnonzero(~space.is_mixture & (space.off_usual_ratio <= _NEAR))
-    needed = space.loss_model.tokens_for_loss(chosen.loss, space.effective_size(usual))
+    needed = space.tokens_for_loss(chosen.loss, usual)
     off_rule = np.abs(np.log(needed / space.params[usual] / _TOKENS_PER_PARAM))
     return int(usual[off_rule.argmin()]) if off_rule.min(initial=np.inf) <= _NEAR else None
 
@@ -271,7 +272,7 @@ def _rule_of_20(search: Search, plan: CostedCandidates, shape: int) -> RuleOfThu
     same_gpus = space.rentals[costed.candidates.cluster] == space.rentals[plan.cluster]
     real = costed.least(costed.dollars, (costed.candidates.shape == shape) & same_gpus)
     params = float(space.params[shape])
-    tokens = float(space.loss_model.tokens_for_loss(plan.loss[0], space.effective_size(shape)))
+    tokens = float(space.tokens_for_loss(float(plan.loss[0]), np.array([shape]))[0])
     gpu_hours = textbook_flops(params, tokens) / rented.textbook_flops_per_s / SECONDS_PER_HOUR
     return RuleOfThumb(
         params=params,

@@ -21,7 +21,7 @@ from isocost.planning.costing import CostedCandidates
 from isocost.planning.loss_model import normal_draws
 from isocost.planning.request import DEFAULT_DEADLINE_HOURS, ENDLESS_HOURS, Architecture, Request
 from isocost.planning.result import BestModel
-from isocost.planning.search import Search, choose, lean
+from isocost.planning.search import Search
 from isocost.planning.selection import answer_if_any
 
 Runs = dict[Architecture, CostedCandidates]
@@ -35,7 +35,14 @@ class Architectures:
     best: Runs
     same_loss: Runs
     """The cheapest for the plan's loss."""
+    loss: float
     request: Request
+    """The user's."""
+
+    def for_plans_loss(self, architecture: Architecture) -> Request:
+        """Within the limits that this architecture's run was found in."""
+        limits = self.same_loss[architecture].same_loss
+        return replace(limits, target_loss=self.loss, architecture=architecture)
 
     def best_model(self, architecture: Architecture) -> BestModel | None:
         if (run := self.best.get(architecture)) is None:
@@ -76,18 +83,12 @@ class Architectures:
         return estimate_from(value, 1 - (training + serving) / dense_cost)
 
 
-def _for_same_loss(search: Search, request: Request, *, spends_limit: bool) -> Runs:
-    """Where the plan's loss is all that its limits allow, the other may have to take longer."""
-    if not (spends_limit and request.most_gpus):
-        search.explore(lean(request))
-    found: Runs = {}
+def _cheapest(search: Search, request: Request) -> Runs:
+    costed, found = search.explore(request), {}
     for architecture in search.space.architectures(request):
-        asked = replace(request, architecture=architecture)
-        run = None if spends_limit and request.most_gpus else choose(search, asked)
-        if run is None and spends_limit:
-            run = choose(search, replace(asked, deadline_hours=ENDLESS_HOURS))
-        if run is not None:
-            found[architecture] = run
+        is_own = search.space.has_architecture(architecture)[costed.candidates.shape]
+        if (entry := costed.least(costed.dollars, is_own)) is not None:
+            found[architecture] = costed.single(entry)
     return found
 
 
@@ -95,22 +96,25 @@ def compare_architectures(
     search: Search, plan: CostedCandidates, request: Request
 ) -> Architectures:
     """`request` is the user's, which `plan` answers."""
-    same_loss, spends_limit = plan.same_loss, request.goal == "loss" and request.flops is None
+    same_loss, loss = plan.same_loss, float(plan.loss[0])
     if search.space.named:
         hours = request.deadline_hours or max(DEFAULT_DEADLINE_HOURS, plan.central.hours[0])
         free = replace(same_loss, deadline_hours=hours, exact_gpus=False, global_batch=None)
         search = Search(search.space.lattice)
-        runs = _for_same_loss(search, replace(free, architecture="any"), spends_limit=False)
-        return Architectures(search, runs, runs, request)
+        runs = _cheapest(search, replace(free, architecture="any"))
+        return Architectures(search, runs, runs, loss, request)
     own: Runs = {plan.architecture: plan}
     other: Architecture = "dense" if plan.architecture == "moe" else "moe"
     asked = replace(request, architecture=other)
     if not search.space.architectures(asked):
-        return Architectures(search, own, own, request)
+        return Architectures(search, own, own, loss, request)
     rival = None if request.flops is not None else answer_if_any(search, asked)
     best = own if rival is None else own | {other: rival}
     if request.goal == "cost" and request.flops is None:
-        return Architectures(search, best, best, request)
+        return Architectures(search, best, best, loss, request)
     same_loss = replace(same_loss, architecture=other)
-    runs = own | _for_same_loss(search, same_loss, spends_limit=spends_limit)
-    return Architectures(search, best if request.flops is None else runs, runs, request)
+    # Where the plan's loss is all that its GPUs reach in time, the other may take longer.
+    endless, spends_all = replace(same_loss, deadline_hours=ENDLESS_HOURS), request.goal == "loss"
+    runs = {} if spends_all and request.most_gpus else _cheapest(search, same_loss)
+    runs = own | (runs or (_cheapest(search, endless) if spends_all else {}))
+    return Architectures(search, best if request.flops is None else runs, runs, loss, request)

@@ -5,12 +5,13 @@ A cache changes no answer: the search asks for the same figures whether or not t
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from isocost.shapes.arrays import FloatArray
 
-Table = dict[Hashable, FloatArray]
+Table = dict[Hashable, Any]
 
 _TABLES: deque[tuple[tuple[object, ...], Table]] = deque(maxlen=128)
 

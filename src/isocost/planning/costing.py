@@ -31,6 +31,7 @@ from isocost.planning.overheads import Stretch
 from isocost.planning.request import Architecture, Request
 from isocost.planning.search_space import Candidates, Indices, SearchSpace
 from isocost.shapes.arrays import FloatArray, Numbers, take
+from isocost.shapes.shape import textbook_flops
 
 LARGEST_BATCH_RATIO = 4
 FEWEST_STEPS = 50
@@ -71,6 +72,12 @@ class CostedCandidates:
         return None if batch is None else batch * self.space.context
 
     @cached_property
+    def flops_per_gpu_s(self) -> FloatArray:
+        """As 6ND."""
+        per_gpu = self.candidates.tokens_per_s / self.candidates.gpus
+        return textbook_flops(self.active_params, per_gpu)
+
+    @cached_property
     def _reserve_sds(self) -> float:
         return NormalDist().inv_cdf(self.request.confidence)
 
@@ -105,7 +112,8 @@ class CostedCandidates:
         if request.tokens is not None:
             tokens = np.full(len(self.params), request.tokens)
         elif request.target_loss is not None:
-            tokens = self.space.loss_model.tokens_for_loss(request.target_loss, self.size, step)
+            needed = self.space.tokens_for_loss(request.target_loss, self.candidates.shape)
+            tokens = self.space.loss_model.tokens_at_batch(needed, self.size, step)
         else:
             paid_hours: Numbers = np.inf
             if request.budget is not None:

@@ -144,27 +144,45 @@ def usual_shape(
     return make_shape(width, layers, **features | {"ffn": ffn, "kv_heads": kv_heads})
 
 
-def _expert_sizes(width: int, given: Mapping[str, int]) -> Iterator[tuple[int, int, int]]:
+def _designs(trunk: Shape, blocks: Blocks | None) -> Iterator[tuple[int, int, int]]:
+    """Top-k, shared experts and an expert's width. A study's own design is the only one."""
+    if blocks and (split := blocks.expert_split):
+        yield split.top_k, split.shared_experts, split.expert_ffn(trunk.ffn)
+        return
+    for top_k, shared_experts, expert_width in _DESIGNS:
+        yield top_k, shared_experts, _in_whole_tiles(expert_width * trunk.width)
+
+
+def _in_whole_tiles(ffn: float) -> int:
+    step = size_step(ffn, largest=128)
+    return max(round(ffn / step), 1) * step
+
+
+def _expert_sizes(
+    trunk: Shape, blocks: Blocks | None, given: Mapping[str, int]
+) -> Iterator[tuple[int, int, int]]:
     """Top-k, and the widths of a routed expert and of the shared ones, under each design.
 
     With another top-k, experts are resized so that a token still visits as wide a feed-forward.
     """
-    for design in _DESIGNS:
-        top_k = given.get(
-            "top_k", min(design.top_k, max(given.get("experts", _EXPERT_COUNTS[-1]) // 4, 1))
-        )
-        visited = (design.top_k + design.shared_experts) * design.expert_width * width
-        ideal = visited / (top_k + design.shared_experts)
-        step = size_step(ideal, largest=128)
-        ffn = given.get("expert_ffn", max(round(ideal / step), 1) * step)
-        shared_ffn = given.get("shared_ffn", design.shared_experts * ffn)
-        visits = (top_k * ffn + shared_ffn) / width
+    for usual_top_k, shared_experts, ffn in _designs(trunk, blocks):
+        most_top_k = max(given.get("experts", _EXPERT_COUNTS[-1]) // 4, 1)
+        top_k = given.get("top_k", min(usual_top_k, most_top_k))
+        if top_k != usual_top_k:
+            ffn = _in_whole_tiles(ffn * (usual_top_k + shared_experts) / (top_k + shared_experts))
+        ffn = given.get("expert_ffn", ffn)
+        shared_ffn = given.get("shared_ffn", shared_experts * ffn)
+        visits = (top_k * ffn + shared_ffn) / trunk.width
         if "expert_ffn" not in given or _FFN_WIDTHS[0] <= visits <= _FFN_WIDTHS[1]:
             yield top_k, ffn, shared_ffn
 
 
 def with_mixtures(
-    trunks: Sequence[Shape], routed: Sequence[int], given: Mapping[str, int], most_sparsity: float
+    trunks: Sequence[Shape],
+    routed: Sequence[int],
+    given: Mapping[str, int],
+    blocks: Blocks | None,
+    most_sparsity: float,
 ) -> ShapeTable:
     """The `trunks`, and mixtures on those at `routed`. `given` fixes some `MIXTURE_SIZES`.
 
@@ -175,7 +193,7 @@ def with_mixtures(
         (index, experts, top_k, ffn, shared, dense_layers, trunks[index].ffn if dense_layers else 0)
         for index in routed
         if trunks[index].layers > dense_layers
-        for top_k, ffn, shared in dict.fromkeys(_expert_sizes(trunks[index].width, given))
+        for top_k, ffn, shared in dict.fromkeys(_expert_sizes(trunks[index], blocks, given))
         for experts in ([given["experts"]] if "experts" in given else _EXPERT_COUNTS)
         if experts >= (top_k if "experts" in given else 2 * top_k)
     ]
@@ -226,4 +244,4 @@ def _lattice(
         for name, size in features
         if name in MIXTURE_SIZES and (name, size) != ("experts", 1)
     }
-    return with_mixtures(trunks, routed, given, most_sparsity)
+    return with_mixtures(trunks, routed, given, blocks, most_sparsity)

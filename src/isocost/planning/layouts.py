@@ -134,10 +134,14 @@ def fastest_speed(
     shape: Shape, context: int, gpus: int, batch: int, setup: Setup, layout: GivenLayout
 ) -> Speed | None:
     """At the layout that the search priced; None where none fits."""
-    fastest = fastest_as_given(stack_shapes([shape]), gpus, batch, context, setup, layout)
-    if not fastest.tokens_per_s[0]:
-        return None
-    return predict_speed(shape, context, gpus, batch, setup, fastest.layout(0))
+    table = shared_table("speeds", context, setup, layout)
+    key = shape, shape.caveat, gpus, batch
+    if key not in table:
+        fastest = fastest_as_given(stack_shapes([shape]), gpus, batch, context, setup, layout)
+        run = shape, context, gpus, batch, setup
+        table[key] = predict_speed(*run, fastest.layout(0)) if len(fastest.winners.entry) else None
+    speed: Speed | None = table[key]
+    return speed
 
 
 def layout_refusal(

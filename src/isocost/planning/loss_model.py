@@ -29,7 +29,9 @@ from isocost.messages import laws as messages
 from isocost.planning.request import Request
 from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays
 
-_BISECTIONS, _SECANTS = 10, 4
+_BISECTIONS, _SECANTS = 2, 4
+_MOST_OVERHEAD_POWER = 4
+"""The best batch grows with the run, so making up for a small one costs more than its overhead."""
 
 SOURCES = ("law", "speed", "shape effect", "serving cost", "shortfall", "lost time")
 
@@ -122,12 +124,15 @@ class LossModel:
     def loss(self, sizes: ModelSize, tokens: Numbers, batch_tokens: Numbers = None) -> FloatArray:
         return self.law.loss(self.basis(sizes, tokens, batch_tokens))
 
-    def tokens_for_loss(
-        self, loss: float, sizes: ModelSize, batch_tokens: Numbers = None
-    ) -> FloatArray:
-        """Infinite where the loss is out of reach."""
+    def tokens_for_loss(self, loss: float, sizes: ModelSize) -> FloatArray:
+        """At the best batch. Infinite where the loss is out of reach."""
         needed = self.law.tokens_for_loss(loss, self.basis(sizes, 1.0))
-        needed = np.maximum(needed - self.tokens_so_far, 1)
+        return np.maximum(needed - self.tokens_so_far, 1)
+
+    def tokens_at_batch(
+        self, needed: FloatArray, sizes: ModelSize, batch_tokens: Numbers
+    ) -> FloatArray:
+        """Those that are worth as much as `needed` are at the best batch."""
         if batch_tokens is None:
             return needed
         log_needed = np.log(np.minimum(needed, MOST_TOKENS))
@@ -136,7 +141,7 @@ class LossModel:
             overhead = self.batch_overhead(sizes, np.exp(log_tokens), batch_tokens)
             return np.asarray(log_needed + np.log(overhead) - log_tokens)
 
-        ends = log_needed, np.log(MOST_TOKENS)
+        ends = log_needed, log_needed + _MOST_OVERHEAD_POWER * shortfall(log_needed) + 1e-9
         root = find_root(shortfall, *ends, bisections=_BISECTIONS, secants=_SECANTS)
         return np.where(root.exists & np.isfinite(needed), np.exp(root.value), np.inf)
 

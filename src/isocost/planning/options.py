@@ -323,7 +323,7 @@ def _named_shapes(
         else:
             shapes[_config_shape(model, pick(ShapeOptions, options))] = False
     routed = [index for index, takes_experts in enumerate(shapes.values()) if takes_experts]
-    return with_mixtures(list(shapes), routed, {}, loss_model.law.most_sparsity)
+    return with_mixtures(list(shapes), routed, {}, loss_model.blocks, loss_model.law.most_sparsity)
 
 
 # Overriding a file's settings

@@ -42,13 +42,14 @@ _SAME_SIZE = 1.05
 
 # The neighbourhood of a candidate, as factors.
 _SIZE_WINDOW, _EXPERTS_WINDOW, _GPU_WINDOW = 1.9, 2.1, 2.1
-_NEAREST_COUNTS = 5
+_NEAREST_COUNTS, _COUNTS_ON_OTHER_STACKS = 5, 3
 
 # How many are priced.
 _MOST_ROUNDS = 12
-_DENSE_IN_A_ROUND, _MIXTURES_IN_A_ROUND = 96, 48
+_IN_A_ROUND = 48
 _OF_EACH_SHAPE = 4
 _PAIRS_PER_CANDIDATE = 2
+_NEARLY_AS_FAST = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +65,17 @@ class Probe:
     groups: Callable[[CostedCandidates], Numbers] | None = None
     """A label for each candidate. The best of each group is sought."""
     measure: Measure = OBJECTIVE
+    on_every_count: int | None = None
+    """One of the shapes, which is also tried on all the other counts."""
 
     def labels(self, costed: CostedCandidates) -> Indices:
         if self.groups is None:
             return np.zeros(len(costed.params), np.intp)
         return np.unique(self.groups(costed), return_inverse=True)[1]
+
+
+def _pairs(shapes: Indices, counts: FloatArray) -> tuple[Indices, FloatArray]:
+    return np.repeat(shapes, len(counts)), np.tile(counts, len(shapes))
 
 
 class Search:
@@ -98,6 +105,7 @@ class Search:
         return unit * gpu_counts(most // unit, math.lcm(unit, gpu.gpus_per_node) // unit)
 
     def counts_near(self, best: CostedCandidates) -> FloatArray:
+        """The nearest is first."""
         counts = self.counts(best.cluster, best.request)
         off_count = np.abs(np.log(counts / best.candidates.gpus))
         nearest = np.argsort(off_count)[:_NEAREST_COUNTS]
@@ -118,8 +126,8 @@ class Search:
         self, cluster: int, shapes: Indices, counts: FloatArray, request: Request
     ) -> CostedCandidates:
         """Each shape on each count, at a hopeful speed and the best batch."""
-        pairs = np.repeat(shapes, len(counts)), np.tile(counts, len(shapes))
-        return CostedCandidates(self.space, self._estimated(cluster, *pairs, None), request)
+        estimated = self._estimated(cluster, *_pairs(shapes, counts), None)
+        return CostedCandidates(self.space, estimated, request)
 
     def _batches(self, rough: CostedCandidates) -> FloatArray:
         """The global batches that are worth trying, (candidates, batches)."""
@@ -161,7 +169,12 @@ class Search:
         """In each group, the unpriced candidates that may beat all the priced ones."""
         if not len(probe.shapes) or not len(probe.counts):
             return np.empty((0, 4))
-        rough = self.rough(probe.cluster, probe.shapes, probe.counts, probe.request)
+        shape, gpus = _pairs(probe.shapes, probe.counts)
+        if probe.on_every_count is not None:
+            more = np.setdiff1d(self.counts(probe.cluster, probe.request), probe.counts)
+            shape, gpus = np.r_[shape, np.full(len(more), probe.on_every_count)], np.r_[gpus, more]
+        estimated = self._estimated(probe.cluster, shape, gpus, None)
+        rough = CostedCandidates(self.space, estimated, probe.request)
         most_pairs = _PAIRS_PER_CANDIDATE * probe.most
         pairs = best_of_each(probe.labels(rough), -rough.ranks(probe.measure), most_pairs)
         if not len(rows := self._unpriced(rough, pairs)):
@@ -204,7 +217,7 @@ class Search:
         bests = [self._start(each, rental, measure) for each in asked for rental in rentals]
         while bests:
             bests = self._settled(bests, measure)
-            self._price(rows for best in bests for rows in self._on_other_stacks(best))
+            self._price(rows for it in bests for rows in self._on_other_stacks(it, measure))
             leaders = [self._best(best.request, best.cluster, measure) or best for best in bests]
             bests = [new for new, old in zip(leaders, bests, strict=True) if new.key != old.key]
         return self.costed(request)
@@ -230,7 +243,7 @@ class Search:
         """Each start's best candidate, once a round of its neighbours has none better."""
         bests, moving = list(starts), list(range(len(starts)))
         for _ in range(_MOST_ROUNDS):
-            self.probe(*(probe for it in moving for probe in self._around(bests[it], measure)))
+            self.probe(*(self._around(bests[place], measure) for place in moving))
             for place in list(moving):
                 old = bests[place]
                 bests[place] = self._best(old.request, old.cluster, measure) or old
@@ -240,26 +253,35 @@ class Search:
                 break
         return bests
 
-    def _around(self, best: CostedCandidates, measure: Measure) -> list[Probe]:
+    def _around(self, best: CostedCandidates, measure: Measure) -> Probe:
         """The sizes, sparsities and GPU counts near `best`, and its shape on every count."""
-        space, shape = self.space, best.candidates.shape
-        nearby = Probe(
+        return Probe(
             request=best.request,
             cluster=best.cluster,
-            shapes=space.near(shape[0], _SIZE_WINDOW, _EXPERTS_WINDOW),
+            shapes=self.space.near(best.shape, _SIZE_WINDOW, _EXPERTS_WINDOW),
             counts=self.counts_near(best),
-            most=_MIXTURES_IN_A_ROUND if space.is_mixture[shape[0]] else _DENSE_IN_A_ROUND,
+            most=_IN_A_ROUND,
             measure=measure,
+            on_every_count=best.shape,
         )
-        counts = self.counts(best.cluster, best.request)
-        return [nearby, replace(nearby, shapes=shape, counts=counts)]
 
-    def _on_other_stacks(self, best: CostedCandidates) -> Iterable[FloatArray]:
-        """Its shape near its GPU count; or on every count, if it breaks a limit."""
+    def _on_other_stacks(self, best: CostedCandidates, measure: Measure) -> Iterable[FloatArray]:
+        """Its shape near its GPU count; or on every count, if it breaks a limit.
+
+        Once a stack has been tried, it gets those neighbours that may win, if it has ever been
+        nearly as fast.
+        """
         rentals, request = self.space.rentals, best.request
-        counts = self.counts_near(best) if best.feasible[0] else self.counts(best.cluster, request)
+        counts = self.counts(best.cluster, request)
+        if best.feasible[0]:
+            counts = self.counts_near(best)[:_COUNTS_ON_OTHER_STACKS]
+        priced = self.costed(request)
         for cluster in np.flatnonzero(rentals == rentals[best.cluster]).tolist():
-            yield self._unpriced(self.rough(cluster, best.candidates.shape, counts, request))
+            fastest = priced.flops_per_gpu_s[priced.candidates.cluster == cluster].max(initial=0)
+            if not fastest or not best.feasible[0]:
+                yield self._unpriced(self.rough(cluster, best.candidates.shape, counts, request))
+            elif cluster != best.cluster and fastest > _NEARLY_AS_FAST * best.flops_per_gpu_s[0]:
+                yield self._promising(replace(self._around(best, measure), cluster=cluster))
 
 
 def tolerance(request: Request) -> float:
@@ -267,7 +289,7 @@ def tolerance(request: Request) -> float:
     return TOLERANCE if request.deadline_hours is None else _TOLERANCE_WITH_DEADLINE
 
 
-def lean(request: Request) -> Request:
+def _lean(request: Request) -> Request:
     """With the share of a budget set aside that may go to an earlier finish."""
     if request.goal != "loss" or request.budget is None:
         return request
@@ -281,7 +303,7 @@ def choose(search: Search, request: Request) -> CostedCandidates | None:
     that cost at most (1 + ε) C*. A budget B is searched at B / (1 + ε), which fixes the loss and
     leaves room for that. The goal `time` takes the cheapest within 2% of the fewest hours.
     """
-    costed = search.explore(lean(request))
+    costed = search.explore(_lean(request))
     if not costed.feasible.any():
         is_open = request.deadline_hours is None and not request.exact_gpus
         if request.tokens and request.most_gpus and is_open:

@@ -21,7 +21,7 @@ from isocost.hardware.serving import ServingCosts, Traffic, cost_log_sd, serving
 from isocost.hardware.setup import Setup
 from isocost.hardware.step_time import step_seconds
 from isocost.laws.law import MOST_TOKENS
-from isocost.planning.cache import cached_rows, shared_table
+from isocost.planning.cache import shared_table
 from isocost.planning.lattice import ShapeTable, round_numbers, shape_lattice
 from isocost.planning.layouts import GivenLayout, fastest_as_given
 from isocost.planning.loss_model import LossModel, ModelSize
@@ -39,6 +39,7 @@ _FINER_FROM_NODES = 256
 
 _COARSE_SIZES_PER_OCTAVE = 2
 _SAME_DESIGN = 0.2
+_NEIGHBOURS = 2
 _IDEAL_MICRO_BATCH_TOKENS = 2**20
 _KERNELS = ("matmuls", "attention", "elementwise", "loss")
 _ONE_GPU = dict.fromkeys((*SPLITS, "ep", "virtual_stages"), 1) | {
@@ -296,6 +297,20 @@ class SearchSpace:
     def effective_size(self, shape: Numbers) -> ModelSize:
         return take(self._effective_sizes, shape)
 
+    @cached_property
+    def _needed_tokens(self) -> dict[float, FloatArray]:
+        return {}
+
+    def tokens_for_loss(self, loss: float, shape: Indices) -> FloatArray:
+        """At the best batch. Neighbours are solved for too, since the search will ask next."""
+        needed = self._needed_tokens.setdefault(loss, np.full(len(self.shapes), np.nan))
+        if np.isnan(needed[shape]).any():
+            active = self.shapes.active_params
+            least, most = active[shape].min() / _NEIGHBOURS, active[shape].max() * _NEIGHBOURS
+            new = np.isnan(needed) & (least < active) & (active < most)
+            needed[new] = self.loss_model.tokens_for_loss(loss, self.effective_size(new))
+        return needed[shape]
+
     def _lowest_loss(self, request: Request, shapes: Indices) -> float:
         shapes = shapes[self.params[shapes] <= (request.most_params or np.inf)]
         batch = request.global_batch and request.global_batch * self.context
@@ -320,11 +335,21 @@ class SearchSpace:
     # Their speed and their cost to serve, worked out as the search comes to them
 
     def _by_shape(
-        self, shape: Indices, settings: tuple[object, ...], compute: Callable[[Indices], Numbers]
+        self,
+        shape: Indices,
+        settings: tuple[object, ...],
+        compute: Callable[[Indices], Numbers],
+        *columns: int,
     ) -> FloatArray:
-        distinct, place = np.unique(shape, return_inverse=True)
+        """Entries of a table that has one for each shape, and is filled as they are asked for."""
         table = shared_table(*settings, self.shapes.fingerprint)
-        return cached_rows(table, distinct.tolist(), lambda new: compute(distinct[new]))[place]
+        if not table:
+            table["all"] = np.empty((len(self.shapes), *columns)), np.zeros(len(self.shapes), bool)
+        figures, is_known = table["all"]
+        if not is_known[shape].all():
+            new = np.unique(shape[~is_known[shape]])
+            figures[new], is_known[new] = compute(new), True
+        return np.asarray(figures[shape])
 
     def _serving_costs(self, rental: int, shape: Indices) -> ServingCosts[FloatArray]:
         cluster, names = self.clusters[rental], [each.name for each in fields(ServingCosts)]
@@ -334,12 +359,14 @@ class SearchSpace:
             costs = serving_costs(take_shapes(self.arrays, new), *settings)
             return np.column_stack([getattr(costs, name) for name in names])
 
-        rows = self._by_shape(shape, ("serving", *settings), compute).reshape(-1, len(names))
+        rows = self._by_shape(shape, ("serving", *settings), compute, len(names))
         return ServingCosts(**dict(zip(names, rows.T, strict=True)))
 
     def serving(self, shape: Indices) -> CheapestServing:
-        rentals = np.unique(self.rentals)
-        dollars = np.array([self._serving_costs(it, shape).dollars_per_token for it in rentals])
+        rentals = np.flatnonzero(self.rentals == np.arange(len(self.rentals)))
+        dollars = np.array(
+            [self._serving_costs(int(it), shape).dollars_per_token for it in rentals]
+        )
         return CheapestServing(dollars.min(axis=0), rentals[dollars.argmin(axis=0)])
 
     def serving_log_sd(self, shape: Indices) -> FloatArray:

@@ -281,7 +281,7 @@ def _shapes(plan: PricedPlan) -> Chart | None:
         "shapes",
         "Cost over width and depth",
         "Every shape that was priced, trained to the plan's loss on its best layout. The larger "
-        "and darker the dot, the nearer it is to the cheapest.",
+        "the dot, the nearer it is to the cheapest.",
         Plot(Axis("Width", whole, log=True), Axis("Layers", whole, log=True), layers),
     )
 
