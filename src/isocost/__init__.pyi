@@ -67,6 +67,8 @@ from isocost.laws.tasks.forecast import TaskForecast as TaskForecast
 from isocost.laws.tasks.forecast import Tasks as Tasks
 from isocost.planning.compare.result import Bill as Bill
 from isocost.planning.compare.result import Comparison as Comparison
+from isocost.planning.groups import GroupPlan as GroupPlan
+from isocost.planning.groups import GroupPlans as GroupPlans
 from isocost.planning.options import LawOptions as LawOptions
 from isocost.planning.options import ModelOptions as ModelOptions
 from isocost.planning.request import GoalOptions as GoalOptions

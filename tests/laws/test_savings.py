@@ -118,3 +118,39 @@ def test_muon_is_not_counted_twice(sweep, tmp_path, columns, gains):
     )
     assert (muon.predictions[0].loss.value < own.predictions[0].loss.value) == gains
     assert ("Muon is taken to learn" in " ".join(muon.notes)) == gains
+
+
+def test_each_group_gets_a_plan_for_one_loss(pair, cli, tmp_path):
+    pair(2**0.5).to_csv(tmp_path / "runs.csv", index=False)
+    answer = cli("plan", tmp_path / "runs.csv", "--by recipe --as-good-as 2B:40B --json").json
+    base, other = answer["plans"]
+    assert (answer["baseline"], answer["best"], other["group"]) == ("A", "B", "B")
+    assert base["plan"]["loss"]["value"] == approx(other["plan"]["loss"]["value"])
+    saved = base["plan"]["flops"] / other["plan"]["flops"]
+    assert saved == approx(other["multiplier"]["value"], rel=0.02) and saved == approx(2, rel=0.1)
+    assert cli("plan --by recipe --flops 1e21").refused("Give the runs")
+    assert cli("plan example:ladder --baseline A --flops 1e15").refused("--by")
+
+
+def test_a_group_that_cannot_reach_the_target_is_said_to(pair):
+    result = isocost.plan(pair(floor=1.5), by="recipe", target_loss=1.7)
+    assert [each.plan is None for each in result.plans] == [True, False]
+    assert "Where recipe is A" in result.warnings[-1] and "no plan" in str(result)
+    assert "savings" in isocost.report(result).charts and len(result.to_frame()) == 2
+
+
+@pytest.mark.parametrize("goal", [{"budget": "2k"}, {"as_good_as": "1B:20B", "gpus": 8}])
+def test_a_plan_with_muon_is_better_and_agrees_with_predict(goal):
+    adamw, muon = (isocost.plan(**goal, model="1536x24", optimizer=it) for it in ("adamw", "muon"))
+    assert muon.loss.value < adamw.loss.value - 1e-3 or muon.cost.value < 0.95 * adamw.cost.value
+    run = {"tokens": muon.loss_basis["tokens"], "optimizer": "muon"}
+    (forecast,) = isocost.predict(muon.law_name, "1536x24", **run).predictions
+    assert forecast.loss.value == approx(muon.loss.value)
+
+
+def test_a_law_of_muon_runs_is_planned_with_muon(sweep):
+    law = isocost.fit(sweep(0.001, **SMALL).assign(optimizer="muon"), resamples=60).law
+    run = {"law": law, "model": "1024x16", "tokens": "10B", "gpus": 8}
+    assert isocost.plan(**run).config.optimizer.name == "muon"
+    other = isocost.plan(**run, optimizer="adamw")
+    assert "law_of_other_optimizer" in [each.code for each in other.warnings]

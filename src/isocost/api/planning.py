@@ -10,6 +10,8 @@ from isocost.arguments import without_none
 from isocost.errors import Diagnostic
 from isocost.files import read_settings, validate
 from isocost.messages import unknown_name
+from isocost.messages.savings import needs_groups
+from isocost.planning.groups import GroupOptions, GroupPlans, plan_groups
 from isocost.planning.options import PlanOptions, TextbookOptions, overridden
 from isocost.planning.planner import make_plan
 from isocost.planning.result import Plan, PricedPlan
@@ -18,9 +20,13 @@ from isocost.runs.options import TableSource
 _PATHS = {"runs", "law", "profile", "gpu_file", "model", "shapes"}
 
 
+class _AllOptions(PlanOptions, GroupOptions, total=False):
+    pass
+
+
 def _read_request(path: Path) -> dict[str, Any]:
     """A request in TOML. Its keys are the flags and `runs`, and its paths start from its folder."""
-    hints = get_type_hints(PlanOptions) | {"runs": list[str]}
+    hints = get_type_hints(_AllOptions) | {"runs": list[str]}
     settings: dict[str, Any] = {}
     for key, value in read_settings(path).items():
         name = "_".join(key.lower().replace("-", " ").split())
@@ -47,8 +53,12 @@ def _read_request(path: Path) -> dict[str, Any]:
 def plan(*runs: TableSource, **options: Unpack[TextbookOptions]) -> Plan: ...
 @overload
 def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> PricedPlan: ...
+@overload
+def plan(
+    *runs: TableSource, by: str, baseline: str | None = None, **options: Unpack[PlanOptions]
+) -> GroupPlans: ...
 @command("plan")
-def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> Plan:
+def plan(*runs: TableSource, **options: Unpack[_AllOptions]) -> Plan | GroupPlans:
     """Name the model to train for a budget, a loss or a deadline, with its GPUs, days and dollars.
 
     With only --flops or --target-loss, the answer is the textbook one, in FLOPs. With only --gpus
@@ -66,5 +76,11 @@ def plan(*runs: TableSource, **options: Unpack[PlanOptions]) -> Plan:
     for layer in (*map(_read_request, files), without_none({**options, "runs": tables or None})):
         settings, said = overridden(settings, layer)
         dropped += said
-    answer = make_plan(settings.pop("runs", []), settings)
+    tables, by, baseline = (settings.pop(name, None) for name in ("runs", "by", "baseline"))
+    if by is not None:
+        groups = plan_groups(tables or [], by, baseline, settings)
+        return replace(groups, warnings=(*dropped, *groups.warnings))
+    if baseline is not None:
+        raise needs_groups("baseline")
+    answer = make_plan(tables or [], settings)
     return replace(answer, assumptions=(*dropped, *answer.assumptions))

@@ -38,3 +38,16 @@ def law_of_other_optimizer(fitted: str, asked: str) -> str:
         f"The law's runs used {fitted}, and the loss is that with {fitted}. A run with {asked} "
         "may end higher."
     )
+
+
+@input_error
+def groups_need_runs() -> str:
+    return (
+        f"{option('by')} compares the groups in a table of runs, and a saved law holds only one. "
+        f"Give the runs, with no {option('law')}."
+    )
+
+
+@input_error
+def groups_take_no_route() -> str:
+    return f"Groups are fitted jointly, by the parametric route. Drop {option('route')}."

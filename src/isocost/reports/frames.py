@@ -60,6 +60,7 @@ _FRAMED_BY: dict[str, Callable[[Any], pd.DataFrame]] = {
     "GpuList": _rows_of("gpus"),
     "Plan": _one_row,
     "PricedPlan": _one_row,
+    "GroupPlans": _rows_of("plans"),
     "NextRuns": _rows_of("runs"),
     "Comparison": _rows_of("shapes"),
     "Tracking": _rows_of("runs"),

@@ -34,6 +34,7 @@ _WITH_LAWS = {
     "Fit": "laws:fit_charts",
 }
 _DRAWN_BY = _WITH_LAWS | {
+    "GroupPlans": "groups:group_plan_charts",
     "Comparison": "curves:comparison_charts",
     "ModelSpeeds": "speeds:model_speed_charts",
     "TableSpeeds": "speeds:table_speed_charts",

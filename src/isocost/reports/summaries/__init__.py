@@ -21,6 +21,7 @@ _SUMMARISED_BY = {
     "GpuList": "speeds:gpu_list_summary",
     "Plan": "plans:summarise_textbook",
     "PricedPlan": "plans:summarise_priced",
+    "GroupPlans": "groups:group_plans_summary",
     "NextRuns": "plans:next_runs_summary",
     "Comparison": "comparisons:comparison_summary",
     "Tracking": "tracking:tracking_summary",

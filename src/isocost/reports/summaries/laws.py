@@ -56,7 +56,7 @@ def _headline(fit: Fit) -> str:
         headline = (
             f"To reach the loss of {format_loss(best.loss)} that {best.group} has at "
             f"{format_scientific(best.flops, 2)} FLOPs, {best.baseline} needs "
-            f"{_times(best.multiplier)} times that compute."
+            f"{times(best.multiplier)} times that compute."
         )
         return f"{headline} The runs cannot tell them apart." if tie else headline
     fitted = f"Fitted {fit.runs_used:,} runs."
@@ -90,7 +90,7 @@ def _savings_table(fit: Fit) -> Table:
             f"{each.runs_used:,}",
             format_scientific(each.flops, 2),
             format_loss(each.loss),
-            *map(_times, [each.multiplier, *(curve[flops] for flops in ahead)]),
+            *map(times, [each.multiplier, *(curve[flops] for flops in ahead)]),
         )
         for each, curve in zip(fit.savings, curves, strict=True)
     ]
@@ -116,7 +116,7 @@ def _crossover(saving: Saving, flops: Estimate) -> str:
 
 def _experts_table(fit: Fit) -> Table:
     rows = [
-        (f"{each.sparsity:g}", _times(each.multiplier))
+        (f"{each.sparsity:g}", times(each.multiplier))
         for each in (fit.experts.savings if fit.experts else ())
     ]
     title = "Mixtures against dense models (above 1 saves compute)"
@@ -222,7 +222,7 @@ def _coefficient(estimate: Estimate) -> str:
     return estimate.format(lambda x: f"{x:.5g}" if 1e-3 < abs(x) < 1e5 else format_scientific(x, 4))
 
 
-def _times(multiplier: Estimate) -> str:
+def times(multiplier: Estimate) -> str:
     return multiplier.format("{:.3g}".format)
 
 
