@@ -169,6 +169,9 @@ def predict(
 ) -> "Predictions":
     """Forecast the loss of runs, with a 90% interval.
 
+    If a law's runs had shapes but it has no term for them, only a width/depth ratio over 2.5 times
+    beyond theirs counts. The loss is that at the context of the law's runs.
+
     Args:
         law: A file saved by `fit -o`, or a published law such as besiroglu.
         model: WIDTHxLAYERS, a Hugging Face config.json or a hub name, in place of its counts.

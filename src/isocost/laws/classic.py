@@ -115,7 +115,12 @@ def _refuse_unfit(sample: Sample, form: AnyForm) -> None:
 
 
 def unknown_best_size(sample: Sample, form: AnyForm) -> UnknownBestSize | None:
-    """None where the form has a best size and the runs can tell it."""
+    """None where the form has a best size and the runs can tell it.
+
+    They cannot with too few levels, one budget or one token ratio; with noise that leaves the size
+    open by over 4 times either way; or with a best ratio over 10 times outside those tried, unless
+    20 runs or more follow the Chinchilla form to within plain noise.
+    """
     if form.other_variables:
         return UnknownBestSize(messages.form_needs_other_variables(form.name, form.other_variables))
     if not form.allocates:

@@ -11,11 +11,18 @@ from numpy.typing import NDArray
 
 from isocost.estimate import Estimate
 from isocost.laws.coefficients import DRAWS
-from isocost.laws.experts import BORROWED_EXPERTS, COEFFICIENTS, ExpertEffect, log_gains, scaled
+from isocost.laws.experts import (
+    BORROWED_EXPERTS,
+    COEFFICIENTS,
+    MOST_SPARSITY,
+    ExpertEffect,
+    log_gains,
+    scaled,
+)
 from isocost.laws.forecaster import FORECAST_FORMS, TOLERANCE, Pilot, pilot_fit
 from isocost.laws.forms import AnyForm
 from isocost.laws.law import estimate_from
-from isocost.laws.objective import PRIOR
+from isocost.laws.objective import Prior
 from isocost.laws.repeats import on_fresh_data
 from isocost.laws.solver import Model, ObjectiveTerm, Student, information, solve
 from isocost.laws.variables import SPARSITY, Sample, span
@@ -101,17 +108,15 @@ def of_one_sparsity(sample: Sample, effect: ExpertEffect | None) -> Sample:
     return Sample(runs, sample.loss, sample.trunks)
 
 
-def fit_experts(
-    sample: Sample, form: AnyForm | None, prior: ExpertEffect = BORROWED_EXPERTS
-) -> ExpertEffect | None:
+def fit_experts(sample: Sample, form: AnyForm | None, prior: Prior) -> ExpertEffect | None:
     """None for dense runs, and for a form that accounts for experts itself."""
     sparsity = _sparsity(sample)
     if not (sparse := sparsity > 1).any() or (form and form.models_experts):
         return None
     effect = replace(
-        prior,
+        BORROWED_EXPERTS,
         seen=span(sparsity[sparse]),
-        most_sparsity=max(prior.most_sparsity, float(sparsity.max())),
+        most_sparsity=max(MOST_SPARSITY, float(sparsity.max())),
         usual_sparsity=usual_sparsity(sample),
     )
     if np.ptp(sparsity) == 0 or (form and form.other_variables):
@@ -121,15 +126,15 @@ def fit_experts(
     thin = Sample(on_fresh_data(thin.runs), thin.loss, thin.trunks)
     for _ in range(_ROUNDS):
         effect = _refitted(thin, effect, prior)
-    return replace(effect, flops=max(prior.flops, float(sample.flops[sparse].max())))
+    return replace(effect, flops=max(effect.flops, float(sample.flops[sparse].max())))
 
 
-def _refitted(sample: Sample, effect: ExpertEffect, prior: ExpertEffect) -> ExpertEffect:
+def _refitted(sample: Sample, effect: ExpertEffect, prior: Prior) -> ExpertEffect:
     """The posterior's mode and its Laplace covariance. `effect` sets the weights and the noise."""
-    pilot = pilot_fit(of_one_sparsity(sample, effect), FORECAST_FORMS["forecaster"], PRIOR)
+    pilot = pilot_fit(of_one_sparsity(sample, effect), FORECAST_FORMS["forecaster"], prior)
     own = len(pilot.unknowns)
     weights = pilot.weights(_LOCALITY)
-    whitening = np.linalg.inv(prior.root)
+    whitening = np.linalg.inv(BORROWED_EXPERTS.root)
     terms = [
         ObjectiveTerm(
             _joint_model(pilot, sample, effect.usual_sparsity),
@@ -139,7 +144,7 @@ def _refitted(sample: Sample, effect: ExpertEffect, prior: ExpertEffect) -> Expe
         ),
         ObjectiveTerm(
             _linear(np.vstack([np.zeros((own, len(whitening))), whitening.T])),
-            whitening @ np.log(prior.coefficients),
+            whitening @ np.log(BORROWED_EXPERTS.coefficients),
             Student(1.0, _DEGREES),
         ),
         *(replace(term, model=_of_first(term.model, own)) for term in pilot.beliefs()),

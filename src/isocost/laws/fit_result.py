@@ -47,7 +47,11 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Backtest:
-    """Errors and the width are means over the tested runs, as shares of the loss."""
+    """A refit to runs with up to a tenth of the largest compute, scored on the largest.
+
+    The gap shrinks to a half if fewer than six runs would be left. Errors and the width are means
+    over the tested runs, as shares of the loss.
+    """
 
     runs_fitted: int
     runs_tested: int
@@ -144,15 +148,22 @@ class Fit(Result):
     counting: Counting
     runs_used: int
     set_aside: tuple[Skipped, ...]
+    """Each row that was left out, with the reason."""
     coefficients: dict[str, Estimate]
     standard_errors: dict[str, float | None]
     resamples: int
     objective: float
+    """A named form's summed Huber loss, or the forecaster's weighted mean penalty."""
     noise: float | None
+    """How far one run strays from the law, in log loss."""
     seed_noise: float | None
+    """How far it strays from its own repeats."""
     exponents: dict[str, Estimate | None]
+    """How the best size grows with compute over the fitted runs, by each route that answers."""
     agreement: Agreement
+    """Each route's best size at ten times the largest compute, and whether their ranges overlap."""
     valleys: tuple[IsoflopCurve, ...]
+    """IsoFLOP curves: by a `budget` column, or else of runs within 10% of one compute."""
     backtest: Backtest | Any
     """None where there are too few runs to hold some out."""
     experts: FittedExperts | None = None

@@ -42,7 +42,7 @@ from isocost.laws.law import (
     best_sizes,
     estimate_from,
 )
-from isocost.laws.objective import FunctionProblem
+from isocost.laws.objective import PRIOR, FunctionProblem, Prior, textbook_prior
 from isocost.laws.recipe import recipe_of
 from isocost.laws.repeats import OVERFITTING, on_fresh_data
 from isocost.laws.routes import (
@@ -67,6 +67,8 @@ from isocost.shapes.shape import textbook_flops
 
 _MOST_DRIFT = 0.1
 _LEAST_FALL = 0.002
+_ONE_LENGTH = 0.2
+"""The range of log tokens."""
 _NEAR_THE_BEST = 1.25
 _FURTHEST_OPTIMUM = 100
 _NOTABLE_RESIDUAL = 0.03
@@ -98,13 +100,12 @@ def fit_audited(
     named = resolve_form(form)
     others = named.other_variables if named else ()
     sample = sample_of(audit.runs, counting, others)
-    experts = fit_experts(sample, named)
+    experts = fit_experts(sample, named, _prior_for(sample))
     if not others:
         _refuse_flat(of_one_sparsity(sample, experts))
     chosen = named or best_forecast_form(of_one_sparsity(sample, experts))
     repeats, sample = "unique_tokens" in sample.runs, as_fitted(sample, chosen)
-    alike = of_one_sparsity(sample, experts)
-    fitted = fit_sample(alike, chosen, resamples)
+    fitted = fit_sample(sample, chosen, resamples, experts)
     law = law_of(fitted, sample, experts)
     recipe, about_recipe = recipe_of(audit.runs)
     law = replace(
@@ -112,7 +113,7 @@ def fit_audited(
         counting=counting,
         family=family_of(audit.runs, sample),
         recipe=recipe,
-        unknown_best_size=unknown_best_size(alike, chosen),
+        unknown_best_size=_unknown_best_size(sample, chosen, experts),
         fitted_range=replace(law.fitted_range, only=audit.only),
     )
     if law.unknown_best_size is None and isinstance(chosen, Form) and not _has_optimum(law):
@@ -129,6 +130,14 @@ def fit_audited(
     return replace(law, warnings=warnings), fitted, tested
 
 
+def _unknown_best_size(
+    sample: Sample, form: AnyForm, experts: ExpertEffect | None
+) -> UnknownBestSize | None:
+    """Mixtures of one length are equivalent to runs of several, but tell nothing of length."""
+    alike = sample if _is_one_length(sample) else of_one_sparsity(sample, experts)
+    return unknown_best_size(alike, form)
+
+
 def _is_forecaster(form: AnyForm) -> TypeGuard[PowerLawForm]:
     return form in FORECAST_FORMS.values()
 
@@ -140,9 +149,23 @@ def as_fitted(sample: Sample, form: AnyForm) -> Sample:
     return replace(sample, runs={k: v for k, v in sample.runs.items() if k != "unique_tokens"})
 
 
-def fit_sample(sample: Sample, form: AnyForm, resamples: int | None = None) -> Fitted:
-    """What the law will add for repeats is taken out first, so that it does not count twice."""
+def _prior_for(sample: Sample) -> Prior:
+    """Runs of one length cannot tell the floor from the data term, so nothing would check the
+    public sweeps' prior on where loss levels off. They get the broad one.
+    """
+    return textbook_prior(PRIOR) if _is_one_length(sample) else PRIOR
+
+
+def _is_one_length(sample: Sample) -> bool:
+    return bool(np.ptp(np.log(sample.runs["tokens"])) < _ONE_LENGTH)
+
+
+def fit_sample(
+    sample: Sample, form: AnyForm, resamples: int | None = None, experts: ExpertEffect | None = None
+) -> Fitted:
+    """What the law will add for experts and repeats is taken out first, to count it once."""
     require_columns(sample, form)
+    prior, sample = _prior_for(sample), of_one_sparsity(sample, experts)
     overfitting = 1.0
     if isinstance(form, Form) and form.repeats:
         overfitting = 0.0  # The user's function is the whole effect of repeats.
@@ -150,7 +173,7 @@ def fit_sample(sample: Sample, form: AnyForm, resamples: int | None = None) -> F
         overfitting = _overfitting_shown(sample, form)
         sample = _without_repeats(sample, form, overfitting)
     if _is_forecaster(form):
-        fitted = forecast(sample, form, refits=DRAWS if resamples is None else resamples)
+        fitted = forecast(sample, form, prior, refits=DRAWS if resamples is None else resamples)
     else:
         fitted = fit_form(sample, form, DEFAULT_RESAMPLES if resamples is None else resamples)
     return replace(fitted, overfitting=overfitting)
@@ -173,8 +196,8 @@ def _overfitting_shown(sample: Sample, form: AnyForm) -> float:
 
 
 def _bare_law(sample: Sample, form: AnyForm, resamples: int) -> Law:
-    experts = fit_experts(sample, form)
-    return law_of(fit_sample(of_one_sparsity(sample, experts), form, resamples), sample, experts)
+    experts = fit_experts(sample, form, _prior_for(sample))
+    return law_of(fit_sample(sample, form, resamples, experts), sample, experts)
 
 
 def _of_usual_kind(audit: Audit, sample: Sample) -> tuple[pd.DataFrame, Sample]:
@@ -361,7 +384,7 @@ def analyse_groups(
 def _group_law(base: Fit, audit: Audit) -> Law:
     """The baseline's formula, with this group's advantage, range, models and recipe."""
     sample = as_fitted(sample_of(audit.runs, base.counting), base.law.form)
-    experts = fit_experts(sample, base.law.form)
+    experts = fit_experts(sample, base.law.form, _prior_for(sample))
     _refuse_flat(of_one_sparsity(sample, experts))
     if base.law.models_shape and "width" not in sample.runs:
         raise messages.form_needs_shapes(base.law.name)

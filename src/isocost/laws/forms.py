@@ -197,6 +197,13 @@ class Coefficient(NamedTuple):
 class Form(_OverVariables):
     """Your own formula for the loss, to give to `fit`.
 
+    It is fitted as a named form is, from your start and 23 around it, and `fit` warns of
+    coefficients that end on a bound or that the runs do not determine. If the function takes
+    `width` or `layers`, `unique_tokens`, or `experts`, that effect is not borrowed. `params` is a
+    mixture's active count, unless the function takes `active_params` too. Rows that differ in any
+    further column are different runs: `predict` takes it in `variables` or as a column of `at`,
+    and the law has no best size, so `plan` and `by` refuse it. `@Form` works as a decorator.
+
     Args:
         function: Returns the loss. Its arguments are the coefficients and the variables, which
             are `params`, `tokens`, `flops` or any numeric column. All are NumPy arrays.

@@ -1,5 +1,6 @@
 """Laws in files: names and numbers, never code.
 
+A file holds the fields of `Law`, with each warning as its code, values and text.
 A user's form is stored as its name, its arguments and its losses at a few probe runs. Whoever
 opens the file gives the function again, and it must reproduce those losses.
 """

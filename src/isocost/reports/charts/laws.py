@@ -50,13 +50,13 @@ from isocost.reports.chart import (
     shade,
 )
 from isocost.reports.charts.curves import CAPTION, Log, curves_plot
+from isocost.reports.charts.groups import MULTIPLIER, savings_chart
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.shape import textbook_flops
 from isocost.units import format_scientific
 
 if TYPE_CHECKING:
     from isocost.laws.fit_result import Backtest, Fit
-    from isocost.laws.groups import Saving
 
 AnyLaw = Law | Allocator
 
@@ -71,11 +71,9 @@ _SAMPLES = 60
 _BAND_SAMPLES = 5
 _CONTOURS = 5
 _ENDLESS_PARAMS = 1e20
-_SAVED_AHEAD = 1e4
 _MOST_BUDGETS = 10
 _MINIMUM = replace(CHOSEN, size=80)
 _SPARSITY = Axis("Total over active parameters", NUMBER, log=True)
-_MULTIPLIER = Axis("Compute multiplier", NUMBER, log=True)
 _AXES = {"params": PARAMS, "tokens": TOKENS, "flops": FLOPS}
 
 
@@ -317,7 +315,7 @@ def fit_charts(fit: Fit, overlay: Sequence[AnyLaw] = ()) -> Iterator[Chart | Non
         yield _residuals(fit, runs)
         return
     drawn = named_apart(fit.law, *overlay)
-    yield _savings(fit)
+    yield savings_chart(fit.savings)
     yield _experts(fit)
     alike = of_one_sparsity(sample, fit.law.experts).runs
     placed = Runs(alike["params"], alike["tokens"], sample.loss)
@@ -358,7 +356,7 @@ def _experts(fit: Fit) -> Chart | None:
         "What experts save",
         "The compute that a dense model needs for a mixture's loss, over the mixture's own, at "
         "the size of your largest mixture. It counts FLOPs, and not memory or traffic.",
-        Plot(_SPARSITY, _MULTIPLIER, layers),
+        Plot(_SPARSITY, MULTIPLIER, layers),
     )
 
 
@@ -377,48 +375,6 @@ def _one_power(fit: Fit, runs: Runs, only: str) -> Chart:
         f"The law was fitted on {fit.law.fitted_range.describe()}.",
         Plot(_AXES[only], LOSS, layers),
     )
-
-
-def _savings(fit: Fit) -> Chart | None:
-    if not fit.savings:
-        return None
-    baseline = fit.savings[0].baseline
-    multipliers = {each.group: each.multiplier for each in fit.savings}
-    views = {
-        each.group: _saving_by_compute(each, series(index))
-        for index, each in enumerate(fit.savings)
-    }
-    if len(views) > 1:
-        views = {"all groups": intervals_plot(_MULTIPLIER, multipliers, against=1), **views}
-    return Chart(
-        "savings",
-        f"Against {baseline}",
-        "Above 1, a group reaches the same loss with less compute. Ranges are 90%, and a line is "
-        "dashed past the group's runs.",
-        views,
-    )
-
-
-def _saving_by_compute(saving: Saving, style: Style) -> Plot:
-    largest = saving.law.fitted_range.flops[1]
-    traced = [
-        it for it in saving.traced if it.flops < 2 * max(_SAVED_AHEAD * largest, saving.flops)
-    ]
-    flops = column(traced, "flops")
-    value, low, high = ends([each.multiplier for each in traced])
-    run = int(np.searchsorted(flops, largest))
-    layers = [
-        Band(flops, low, flops, high, style=style, name="90% range"),
-        hline(1),
-        Line(flops[: run + 1], value[: run + 1], style=style, name=saving.group),
-        Line(flops[run:], value[run:], style=replace(style, dash=DASHED)),
-        Dots(
-            saving.flops, saving.multiplier.value, style=style, labels=[f"{saving.multiplier:.3g}"]
-        ),
-    ]
-    if saving.crossover and saving.crossover.value < flops[-1]:
-        layers.append(Dots(saving.crossover.value, 1, style=_MINIMUM, labels=["crossover"]))
-    return Plot(FLOPS, _MULTIPLIER, layers)
 
 
 def _backtest(backtest: Backtest) -> Chart:
