@@ -86,6 +86,13 @@ def test_a_named_mixture_beats_a_dense_model_of_more_active_parameters():
     assert "borrowed from public studies" in " ".join(result.notes)
 
 
+def test_predict_gives_a_planned_mixture_its_plans_loss():
+    plan = isocost.plan(model="1024x12", experts=32, top_k=4, expert_ffn=512, tokens="20B", gpus=8)
+    loss = loss_of(plan.law_name, plan.shape, tokens=plan.loss_basis["tokens"])
+    assert loss.value == approx(plan.loss.value)
+    assert (loss.low, loss.high) == approx((plan.loss.low, plan.loss.high), rel=0.003)
+
+
 def test_the_joint_law_gives_its_papers_values():
     def total(active, experts):
         roots = np.roots([13 / 64, 0, 2 * 50_257, -active])

@@ -143,8 +143,7 @@ def test_a_group_that_cannot_reach_the_target_is_said_to(pair):
 def test_a_plan_with_muon_is_better_and_agrees_with_predict(goal):
     adamw, muon = (isocost.plan(**goal, model="1536x24", optimizer=it) for it in ("adamw", "muon"))
     assert muon.loss.value < adamw.loss.value - 1e-3 or muon.cost.value < 0.95 * adamw.cost.value
-    run = {"tokens": muon.loss_basis["tokens"], "optimizer": "muon"}
-    (forecast,) = isocost.predict(muon.law_name, "1536x24", **run).predictions
+    (forecast,) = isocost.predict(muon.law_name, **muon.loss_basis).predictions
     assert forecast.loss.value == approx(muon.loss.value)
 
 

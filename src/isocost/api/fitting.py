@@ -27,7 +27,7 @@ from isocost.messages import tuning as tuning_messages
 from isocost.runs.options import ColumnOptions, ReadOptions, RunSources, TableSource
 from isocost.shapes.arrays import FloatArray
 from isocost.shapes.models import Model, ShapeOptions, resolve_model, shape_features
-from isocost.shapes.shape import Shape, textbook_flops
+from isocost.shapes.shape import DEFAULT_VOCAB, Shape, textbook_flops
 
 if TYPE_CHECKING:
     from isocost.laws.fit_result import Fit
@@ -188,6 +188,7 @@ def predict(
     from isocost.laws.predictions import predict_losses, require_loss
 
     chosen = require_loss(load_law(law)).with_optimizer(optimizer)
+    chosen = replace(chosen, warnings=(*chosen.warnings, *chosen.optimizer_warnings(optimizer)))
     values = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
     sizes = {"active_params": active_params, "width": width, "layers": layers}
     given = without_none(values | sizes)
@@ -220,7 +221,7 @@ def _asked_of_model(law: Law, shape: Shape, runs: dict[str, FloatArray]) -> Aske
         sizes |= {"width": shape.width, "layers": shape.layers}
     runs = _broadcast(runs | {name: np.array(each, float) for name, each in sizes.items()})
     asked = _asked(law, _with_active(law, runs), check_shapes=False)
-    usual = law.family and law.family.vocab
+    usual = (law.family and law.family.vocab) or DEFAULT_VOCAB
     notes = [expert_messages.model_at_laws_vocabulary(shape.vocab)] if usual != shape.vocab else []
     return replace(asked, model=shape, notes=tuple(notes))
 

@@ -144,18 +144,23 @@ class Law:
             return self.recipe.optimizer.name
         return self.family.optimizer if self.family else None
 
+    @property
+    def borrows_muon(self) -> bool:
+        return any(each.is_borrowed for each in self.advantages)
+
     def with_optimizer(self, name: str | None) -> "Law":
         """The law for runs with this optimizer. Only Muon's advantage over Adam is borrowed."""
-        own = self.optimizer
-        if name is None or name in (own or ""):
-            return self
-        if own is not None and not own.startswith("adam"):
-            # A study's plan has its own warning for each departure from the recipe.
-            warnings = () if self.recipe else (law_of_other_optimizer(own, name),)
-            return replace(self, warnings=(*self.warnings, *warnings))
-        if name != "muon" or any(each.is_borrowed for each in self.advantages):
+        is_adam = (self.optimizer or "adam").startswith("adam")
+        if name != "muon" or not is_adam or self.borrows_muon:
             return self
         return replace(self, advantages=(*self.advantages, muon_advantage()))
+
+    def optimizer_warnings(self, name: str | None) -> tuple[Diagnostic, ...]:
+        """Where the loss is that of another optimizer, whose advantage is not taken off."""
+        own = self.optimizer
+        if name is None or own is None or own == name or own.startswith("adam") or self.recipe:
+            return ()  # A study's recipe has warnings of its own.
+        return (law_of_other_optimizer(own, name),)
 
     @property
     def noise(self) -> float | None:

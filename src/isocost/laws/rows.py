@@ -223,9 +223,11 @@ def _commonest(values: FloatArray) -> int | None:
 def _optimizer(rows: pd.DataFrame) -> str | None:
     """That of the best run, since the law follows the best runs. Its name may tell of Muon."""
     best = rows.iloc[int(rows["loss"].to_numpy().argmin())]
-    if isinstance(name := best.get("optimizer"), str):
-        return name.strip().lower()[:_LONGEST_NAME]
-    return "muon" if "muon" in str(best["run"]).lower() else None
+    stated = best.get("optimizer")
+    if not isinstance(stated, str):
+        return "muon" if "muon" in str(best["run"]).lower() else None
+    name = stated.lower()
+    return next((it for it in ("muon", "adam") if it in name), name[:_LONGEST_NAME])
 
 
 def _is_tied(rows: pd.DataFrame) -> bool | None:

@@ -291,7 +291,7 @@ class Family:
     tied: bool | None = None
     context: PositiveInt | None = None
     optimizer: str | None = None
-    """In lower case, as the table names it."""
+    """`adam` or `muon` for any of their variants, or else the table's name for it."""
     width: Span | None = None
     layers: Span | None = None
     width_per_layer: Span | None = None

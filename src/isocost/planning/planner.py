@@ -21,6 +21,7 @@ import numpy as np
 
 from isocost.arguments import given, pick, without_none
 from isocost.config.run_config import Data, Optimizer, Phase, Records, RunConfig, Schedule
+from isocost.config.stacks import parse_choice
 from isocost.errors import Diagnostic, InputError
 from isocost.estimate import Estimate
 from isocost.hardware.prediction import Speed
@@ -140,12 +141,18 @@ def _answer(
         loss_model = replace(loss_model, textbook_sparsity=sparsities[request.architecture])
         return check_textbook(textbook_plan(loss_model, request), loss_model)
     options = with_recipe_defaults(options, recipe) if recipe else options
+    if law.optimizer == "muon" and not own_recipe and options.get("optimizer") is None:
+        options = options | {"optimizer": "muon"}
+    # After the target is set, since a run to be matched has the optimizer of the law's runs.
+    optimizer = parse_choice("optimizer", options.get("optimizer") or "adamw")
+    loss_model = replace(loss_model, law=loss_model.law.with_optimizer(optimizer))
     space = make_search_space(loss_model, options, request)
     request = at_context(request, space.context)
     if rule is None:
         check_tokens(space, request)
         check_models(space, request)
     priced = _priced_plan(space, request, rule, without_none(pick(ClusterOptions, options)))
+    priced = replace(priced, warnings=(*law.optimizer_warnings(optimizer), *priced.warnings))
     if own_recipe and not recipe:
         priced = replace(priced, warnings=(recipe_set_aside(), *priced.warnings))
     folder = options.get("export")
@@ -182,7 +189,9 @@ def _read_law(
 
 def _with_target(request: Request, law: Law) -> Request:
     if request.reference is not None:
-        return replace(request, target_loss=float(law.loss(Points(*request.reference))))
+        return replace(
+            request, target_loss=float(law.loss(Points(*request.reference, expert_sparsity=1)))
+        )
     if request.target_loss is not None and request.target_loss <= law.floor:
         raise messages.plan_target_below_floor(request.target_loss, law.name, law.floor)
     return request
@@ -381,10 +390,11 @@ def _by_law(request: Request, samples: LossSamples, shape: Shape) -> dict[str, A
     as_sparse = replace(loss_model, textbook_sparsity=sparsity)
     valley = iso_loss_curve(as_sparse, request, params, samples.loss.value)
     run = Points(params, in_all, expert_sparsity=1 + shape.idle_params / params)
+    with_muon = {"optimizer": "muon"} if loss_model.law.borrows_muon else {}
     return {
         "flops": textbook_flops(shape.active_params, tokens),
         "loss": samples.loss,
-        "loss_basis": _as_predict_takes(basis),
+        "loss_basis": _as_predict_takes(basis) | with_muon,
         "chance_of_target": samples.chance_of(request.target_loss),
         "best_size": best_size(loss_model.law, textbook_flops(params, tokens), sparsity=sparsity),
         "valley": () if request.checkpoint else valley,
