@@ -148,6 +148,11 @@ class Law:
     def borrows_muon(self) -> bool:
         return any(each.is_borrowed for each in self.advantages)
 
+    @property
+    def as_fitted(self) -> "Law":
+        """For runs with the optimizer of its own."""
+        return replace(self, advantages=tuple(it for it in self.advantages if not it.is_borrowed))
+
     def with_optimizer(self, name: str | None) -> "Law":
         """The law for runs with this optimizer. Only Muon's advantage over Adam is borrowed."""
         is_adam = (self.optimizer or "adam").startswith("adam")

@@ -177,19 +177,20 @@ class LossSamples:
     def _loss(self, size: ModelSize, tokens: Numbers) -> FloatArray:
         return self.loss_model.loss(size, tokens, self.batch_tokens)
 
-    def _law_errors(self, points: Points) -> FloatArray:
+    def _law_errors(self, law: Law, points: Points) -> FloatArray:
         """(draws, points), repeated until there are enough draws for the other sources."""
-        central = np.atleast_1d(self.loss_model.law.loss(points))
-        draws = self.loss_model.law.loss_draws(points)
+        central = np.atleast_1d(law.loss(points))
+        draws = law.loss_draws(points)
         errors = 0 * central[None] if draws is None else draws.reshape(len(draws), -1) - central
         return np.tile(errors, (-(-_FEWEST_DRAWS // len(errors)), 1))
 
     def _parts(self, tokens: FloatArray, *, matched: bool) -> _LossParts:
         central = self._loss(self.size, tokens)
-        errors = self._law_errors(self.loss_model.basis(self.size, tokens, self.batch_tokens))
+        law = self.loss_model.law
+        errors = self._law_errors(law, self.loss_model.basis(self.size, tokens, self.batch_tokens))
         if matched and self.reference is not None:
-            errors -= self._law_errors(Points(*self.reference))
-            noise = (self.loss_model.law.noise or 0) * central
+            errors -= self._law_errors(law.as_fitted, Points(*self.reference, expert_sparsity=1))
+            noise = (law.noise or 0) * central
             errors += normal_draws(len(errors), "law")[:, None] * noise
         smaller = replace(self.size, params=self.size.params * np.exp(-self.size.log_sd))
         by_shape = self._loss(smaller, tokens) - central
