@@ -174,7 +174,7 @@ def test_an_overlaid_law_keeps_its_colour_and_its_own_size(lab):
         chart = lab.settled().locator("[data-chart=best-size]")
         chart.scroll_into_view_if_needed()
         entries = chart.locator(".role-legend-symbol path")
-        entries.first.wait_for()
+        entries.first.wait_for(state="attached")
         looks = entries.evaluate_all("all => all.map(it => it.getAttribute('stroke'))")
         return dict(
             zip(chart.locator(".role-legend-label").all_text_contents(), looks, strict=True)

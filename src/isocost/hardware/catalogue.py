@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -114,6 +114,7 @@ class Gpu:
         return chosen
 
 
+@lru_cache(maxsize=1024)
 def _words(name: str) -> frozenset[str]:
     text = name.lower().replace("_", " ")
     if _ONE_DIE.search(text):

@@ -16,7 +16,7 @@ from isocost.reports.summaries.plan_overview import (
     quoted_tokens,
 )
 from isocost.results import Table
-from isocost.units import format_scientific
+from isocost.units import format_count, format_scientific
 
 Cell = tuple[str, float | None]
 """What is shown, and the number that a change is taken from."""
@@ -44,6 +44,8 @@ def against_pinned(question: Question, plan: Any, pinned: Question) -> tuple[Tab
 
 
 def _cells(plan: Any) -> Iterator[tuple[str, Cell]]:
+    # Plans for each group of runs are compared by the best of them.
+    plan = getattr(plan, "best_plan", plan)
     if isinstance(plan, PricedPlan):
         name = "cost" if plan.cost_unit == "dollars" else plan.cost_unit
         yield name, (str(quoted_cost(plan)), plan.cost.value)
@@ -51,6 +53,8 @@ def _cells(plan: Any) -> Iterator[tuple[str, Cell]]:
         yield "GPUs", (f"{plan.gpus:,} × {plan.gpu}", None)
         yield "shape", (plan.shape.name, None)
     yield "parameters", (quoted_params(plan), plan.params)
+    if plan.active_params != plan.params:
+        yield "active", (format_count(plan.active_params), plan.active_params)
     yield "tokens", (quoted_tokens(plan), plan.tokens)
     yield "FLOPs", (format_scientific(plan.flops), plan.flops)
     if plan.loss is not None:

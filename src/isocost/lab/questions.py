@@ -139,7 +139,7 @@ class Question:
         if not self.has_runs:
             return _called("plan", **arguments)
         runs = arguments.pop("law")
-        if "route" in arguments:
+        if arguments.keys() & {"route", "by"}:
             return _called("plan", *(runs if isinstance(runs, tuple) else [runs]), **arguments)
         fit: Any = self.fitting().result
         others = {name: it for name, it in arguments.items() if name not in fit_settings()}

@@ -59,14 +59,13 @@ def _overlay(law: Control, group: str) -> dict[str, Control]:
 
 
 def _plan_controls() -> dict[str, Control]:
-    """Runs are chosen as the law, and all that `fit` can be told of them is here too."""
+    """Runs are chosen as the law, and are fitted as in Fit."""
     controls = _changed(
         controls_of(isocost.plan),
         law="A published law, a saved one, or your runs to fit one to.",
         model=f"Plan for this model: {_MODELS}.",
     )
-    for name, control in controls_of(isocost.fit).items():
-        controls.setdefault(name, replace(control, group="Law"))
+    controls["resamples"] = replace(controls_of(isocost.fit)["resamples"], group="Law")
     del controls["runs"]
     return controls | _overlay(controls["law"], "Law") | {"pin": Control(name="pin", group="")}
 
@@ -140,8 +139,8 @@ def views() -> dict[str, View]:
 
 @cache
 def fit_settings() -> tuple[str, ...]:
-    """Those that say how runs are read and fitted."""
-    return tuple(name for name in controls_of(isocost.fit) if name != "runs")
+    """Those of a plan that say how its runs are read and fitted."""
+    return tuple(name for name in views()["plan"].controls if name in controls_of(isocost.fit))
 
 
 def page_config() -> dict[str, Any]:
