@@ -51,7 +51,7 @@ class Question:
         view = views()[name]
         settings: dict[str, tuple[str, ...]] = {}
         for key, text in pairs:
-            name, value = key.strip("- ").lower().replace("-", "_"), text.strip()
+            name, value = key.strip("- ").lower().replace("-", "_"), text.strip().strip('"')
             if name in view.controls and view.controls[name].is_flag:
                 value = _YES_OR_NO.get(value.lower(), value)
             if name != "view" and (value or name not in view.controls):

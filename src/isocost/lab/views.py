@@ -65,7 +65,6 @@ def _plan_controls() -> dict[str, Control]:
         law="A published law, a saved one, or your runs to fit one to.",
         model=f"Plan for this model: {_MODELS}.",
     )
-    controls["resamples"] = replace(controls_of(isocost.fit)["resamples"], group="Law")
     del controls["runs"]
     return controls | _overlay(controls["law"], "Law") | {"pin": Control(name="pin", group="")}
 
