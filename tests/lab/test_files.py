@@ -39,7 +39,8 @@ def test_a_fitted_table_stays_the_law_after_a_reload(lab, printed, runs_file):
     lab.drop(runs_file)
     assert lab.headline == printed("fit", runs_file)
     assert page.locator("#answer b:not(.warnings b)").count() == 0
-    assert isocost.load_law(Path("law.json").write_bytes(lab.saved("Law")[1]) and "law.json")
+    Path("law.json").write_bytes(lab.saved("Law")[1])
+    assert printed("plan --law law.json --flops 1e22") == printed("plan", runs_file, "--flops 1e22")
     page.reload()
     lab.press("Plan")
     assert lab.headline == printed("plan", runs_file, "--flops 1e22")

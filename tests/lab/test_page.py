@@ -31,6 +31,17 @@ def test_a_recommended_shape_typed_back_is_the_same_plan(lab):
     assert lab.headline == first
 
 
+def test_the_first_chart_sets_a_typed_shape_against_the_best(lab):
+    page = lab.open("budget=200k&unique_tokens=100B&model=4096x32")
+    plan = json.loads(lab.saved("JSON")[1])
+    dot = page.locator("[data-chart=valley] .role-mark.mark-symbol").last.locator("path")
+    page.locator("[data-chart=valley]").scroll_into_view_if_needed()
+    dot.hover()
+    shown = page.locator("#vg-tooltip-element").inner_text().rpartition(": ")[2]
+    extra = plan["cost"]["value"] / plan["best_dense"]["cost"]["value"] - 1
+    assert extra > 0.3 and float(shown.rstrip("%")) / 100 == pytest.approx(extra, abs=0.02)
+
+
 def test_sliders_follow_what_is_typed(lab):
     page = lab.open("flops=1e22")
     slider = page.get_by_label("FLOPs, as 6ND, as a slider")

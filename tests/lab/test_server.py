@@ -1,10 +1,13 @@
 import inspect
+import io
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import httpx
 import pytest
@@ -134,12 +137,13 @@ def test_an_upload_is_kept_under_a_plain_name(client, runs_file):
         ("params,tokens,loss,tokens_per_s\n1e8,2e9,3,1e5\n", "runs"),
         ("shape,gpu,gpus,tokens_per_s\nwide,h100,8,1e6\n", "speeds"),
         ("width,layers,gpu,input_tokens,output_tokens\n1024,8,h100,100,10\n", "serving"),
+        ("budget,width,tokens,score\n1e18,512,6e9,3.4\n", "runs"),
         ('{"model_type": "llama"}', "config"),
         ('{"kind": "isocost-profile"}', "profile"),
         ("[" * 5000, "runs"),
         ("", "runs"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_upload_is_known_by_its_content(client, content, kind):
     assert client.post("/uploads?name=file", content=content).json()["kind"] == kind
@@ -175,6 +179,22 @@ def test_the_command_shown_gives_the_same_answer(client, cli, runs_file, setting
         typed = cli(*map(Path, shlex.split(command)[1:]), "--json").json
     assert client.get(f"/result.json?{query}").json() | {"command": ""} == typed | {"command": ""}
     assert "isocost-lab" not in client.get(f"/report.html?{query}").text
+
+
+def test_the_launch_files_are_those_of_the_command_line(client, cli):
+    isocost.fit("example:ladder", output="law.json")
+    law = upload(client, Path("law.json"))
+    asked = {"model": "64x2", "tokens": "10M", "gpu": "a100", "law": law.json()["key"]}
+    zipped = ZipFile(io.BytesIO(client.get("/launch.zip", params=asked).content))
+    assert cli("plan --model 64x2 --tokens 10M --gpu a100 --law law.json --export out").status == 0
+    written = {it.name: it.read_bytes() for it in Path("out").glob("[!.]*")}
+    assert {it: zipped.read(it) for it in zipped.namelist() if it != "left-out.txt"} == written
+    assert "no launch files" in client.get("/launch.zip?flops=1e20").json()["error"]
+
+
+def test_no_two_parts_of_the_page_share_an_id(client):
+    ids = re.findall(r' id="(.*?)"', client.get("/").text)
+    assert len(set(ids)) == len(ids)
 
 
 def test_a_saved_law_can_be_uploaded(client, runs_file, tmp_path):

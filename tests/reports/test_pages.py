@@ -85,7 +85,8 @@ def test_the_keyboard_switches_the_clock(open_report):
     page = open_report("compare")
     chart = page.locator("[data-chart=curves]")
     assert "Cost so far" in chart.locator("svg").text_content()
-    for key in ("Tab", "Tab", "Tab", "Tab", "ArrowRight"):
+    chart.get_by_role("button").last.focus()
+    for key in ("Tab", "ArrowRight"):
         page.keyboard.press(key)
     chart.get_by_text("Time so far").wait_for()
     page.keyboard.press("ArrowRight")

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import isocost
 from isocost.api.parameters import Declared, declared_parameters, text_type
 from isocost.arguments import parse_hours, parse_quantity
+from isocost.hardware.server import ServingProfile
 from isocost.lab.uploads import Kind
 from isocost.laws.published import DEFAULT_LAW, PUBLISHED
 from isocost.messages import control_label
@@ -22,8 +23,7 @@ _FILES: dict[str, tuple[Kind, ...]] = {
     "law": ("runs", "law"),
     "speeds": ("speeds",),
     "table": ("serving",),
-    "profile": ("profile", "serving-profile"),
-    "serving_profile": ("serving-profile",),
+    "profile": ("profile",),
     "gpu_file": ("gpus",),
     "plan": ("plan",),
 }
@@ -35,7 +35,7 @@ _BUILT_IN = {
 }
 _GPU_SETTINGS = ("gpu", "serving_gpu")
 _HINTS = {
-    **dict.fromkeys(("budget", "target_loss", "serve"), "none"),
+    **dict.fromkeys(("budget", "target_loss", "serve"), "not set"),
     **dict.fromkeys(("price", "serving_price"), "as listed"),
     **dict.fromkeys(MODEL_SETTINGS, "such as 4096x32"),
     "unique_tokens": "no limit",
@@ -119,6 +119,8 @@ def _control(declared: Declared, help_text: str) -> Control:
     elif name in _GPU_SETTINGS:
         choices = tuple(gpu.name for gpu in isocost.gpus().gpus)
     files = _FILES.get(name, get_args(Kind)) if declared.takes_paths else ()
+    if ServingProfile in declared.types:
+        files = ("serving-profile",)
     return Control(
         name=name,
         group=declared.group,

@@ -13,8 +13,6 @@ from isocost.lab.answers import report_of
 from isocost.lab.questions import SAVED_LAW, Question
 from isocost.laws.saved import save_law
 from isocost.messages import lab as messages
-from isocost.messages.requests import export_needs_one_fresh_phase
-from isocost.planning.exports.folder import export_plan
 from isocost.planning.result import PricedPlan
 
 
@@ -45,14 +43,11 @@ def _law(question: Question) -> str:
 
 
 def _launch_files(question: Question) -> bytes:
-    plan, archive = question.result, io.BytesIO()
-    if not isinstance(plan, PricedPlan):
+    if not isinstance(question.result, PricedPlan):
         raise messages.lab_launch_needs_gpu()
-    if plan.request.checkpoint or plan.phases:
-        raise export_needs_one_fresh_phase(plan.request.checkpoint is not None)
+    archive = io.BytesIO()
     with TemporaryDirectory() as folder, ZipFile(archive, "w") as zipped:
-        exported = export_plan(plan, folder).exported
-        assert exported is not None
+        exported = question.plan(export=folder).exported
         for file in exported.files.values():
             zipped.write(file, file.name)
         if left_out := [f"{tool}: {reason}\n" for tool, reason in exported.left_out.items()]:

@@ -57,5 +57,7 @@ def _head(path: Path) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
     headers = [it for it in table.headers if it][:_MOST_COLUMNS]
     for block in table.blocks(headers, ()):
         cells = block[headers].head(_ROWS_SHOWN).astype(object).fillna("").to_numpy().tolist()
-        return headers, [[str(cell).removesuffix(".0")[:_LONGEST_CELL] for cell in row] for row in cells]
+        return headers, [
+            [str(cell).removesuffix(".0")[:_LONGEST_CELL] for cell in row] for row in cells
+        ]
     return headers, []

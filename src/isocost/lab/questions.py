@@ -73,9 +73,9 @@ class Question:
 
     @cached_property
     def result(self) -> Result:
-        arguments = self.arguments()
         if self.view.name == "plan":
-            return self._plan(arguments)
+            return self.plan()
+        arguments = self.arguments()
         if arguments.get("speeds") == "example:speeds":
             if self.files("curves"):
                 raise messages.lab_example_speeds_for_own_curves()
@@ -134,8 +134,9 @@ class Question:
         options = {name: arguments[name] for name in READING if name in arguments}
         return _called("read_runs", files=arguments[self.view.runs or ""], **options)
 
-    def _plan(self, arguments: dict[str, Any]) -> Result:
+    def plan(self, **outputs: str) -> Any:
         """Runs are fitted apart from the plan, so that moving a slider does not fit them again."""
+        arguments = self.arguments() | outputs
         if not self.has_runs:
             return _called("plan", **arguments)
         runs = arguments.pop("law")

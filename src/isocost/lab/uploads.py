@@ -125,6 +125,6 @@ def _table_kind(path: Path) -> Kind:
         if not loss_candidates(headers):
             if "output_tokens" in headers or holds_serving_rows(path):
                 return "serving"
-            if any(row.tokens_per_s for row in read_speeds(path).rows):
+            if any(row.tokens_per_s and row.gpus for row in read_speeds(path).rows):
                 return "speeds"
     return "runs"

@@ -93,7 +93,7 @@ def views() -> dict[str, View]:
             fit,
             ("runs", "form", "by", "overlay"),
             {"runs": "example:ladder"},
-            "Runs",
+            "Law",
             runs="runs",
         ),
         View(

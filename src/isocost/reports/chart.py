@@ -45,8 +45,11 @@ DASHED, DOTTED = (6, 4), (2, 3)
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, INK)
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down")
 _DASHES = ((), (8, 3), (3, 2), (10, 3, 2, 3))
-# The last three are Paul Tol's wine, olive and indigo.
-_LAW_COLOURS = (GREEN, PURPLE, ORANGE, SKY, INK, "#882255", "#999933", "#332288")
+_LAW_COLOURS = (
+    *(INK, GREEN, PURPLE, ORANGE, "#882255", "#999933", "#332288"),
+    *("#777777", "#117733", "#8c510a", SKY, "#ee3377", "#7b4fd6"),
+)
+"""One for each published law, and a number that shares no factor with that of their dashes."""
 LAW_STYLES = len(_LAW_COLOURS) * (len(_DASHES) - 1)
 _VIRIDIS = ("#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39")
 

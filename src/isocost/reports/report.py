@@ -28,6 +28,7 @@ from isocost.results import BillTable, Commands, Facts, Notes, Result, Section, 
 _CREDIT = "/* Vega: © University of Washington Interactive Data Lab, BSD 3-Clause licence */\n"
 _EXPORTS = "window.vegaEmbed = vegaEmbed;"
 _FIRST_SCREEN_ORDER = (BillTable, Notes, Facts, Table, Commands)
+_BRIEF_ROWS = 8
 _WITH_LAWS = {
     "Plan": "plans:plan_charts",
     "PricedPlan": "plans:plan_charts",
@@ -128,13 +129,14 @@ class Report:
         write_output(path, self.to_html())
 
     def _content(self) -> dict[str, Any]:
-        """The charts follow a first screen with details behind it, or else any opening notes."""
+        """The charts follow a first screen with details behind it, or a brief first section."""
         sections = [section for section in self.summary.sections if section.rows]
         details = [section for section in self.summary.details if section.rows]
         if details:
             sections.sort(key=lambda it: _FIRST_SCREEN_ORDER.index(type(it)))
         else:
-            leading = 1 if sections and isinstance(sections[0], Notes) else 0
+            is_brief = (isinstance(it, Notes) or len(it.rows) <= _BRIEF_ROWS for it in sections)
+            leading = int(next(is_brief, False))
             sections, details = sections[:leading], sections[leading:]
         return {
             "report": self,

@@ -25,8 +25,15 @@ function linkControls() {
   const names = new Map(fieldsOf().map(({ dataset }) => [`“${dataset.label}”`, dataset.name]));
   for (const text of answer.querySelectorAll("li, dd, p, td:first-child")) {
     for (const node of [...text.childNodes].filter((it) => it.data?.includes("“"))) {
-      const link = (label) => Object.assign(document.createElement("button"), { className: "control", value: names.get(label), textContent: label });
-      node.replaceWith(...node.data.split(/(“.*?”)/).map((part) => (names.has(part) ? link(part) : part)));
+      const link = (label) =>
+        Object.assign(document.createElement("button"), {
+          className: "control",
+          value: names.get(label),
+          textContent: label,
+        });
+      node.replaceWith(
+        ...node.data.split(/(“.*?”)/).map((part) => (names.has(part) ? link(part) : part)),
+      );
     }
   }
 }
@@ -34,10 +41,17 @@ function linkControls() {
 function showHtml({ html = "", next }) {
   const switched = [...answer.querySelectorAll("input:checked")];
   answer.innerHTML = html;
-  for (const { name, dataset } of switched) answer.querySelector(`[name="${name}"][data-view="${dataset.view}"]`)?.setAttribute("checked", "");
+  for (const { name, dataset } of switched)
+    answer
+      .querySelector(`[name="${name}"][data-view="${dataset.view}"]`)
+      ?.setAttribute("checked", "");
   linkControls();
   if (next) {
-    const link = Object.assign(document.createElement("a"), { className: "offer", href: next.href, textContent: next.label });
+    const link = Object.assign(document.createElement("a"), {
+      className: "offer",
+      href: next.href,
+      textContent: next.label,
+    });
     answer.querySelector(".commands").append(link);
   }
 }
@@ -46,7 +60,8 @@ async function show(reply) {
   // The server spells the address as the controls do.
   if (reply.address) history.replaceState(null, "", `?${reply.address}`);
   shown = String(settings());
-  const editing = document.activeElement.matches("input:not([type])") && document.activeElement.closest(".field");
+  const editing =
+    document.activeElement.matches("input:not([type])") && document.activeElement.closest(".field");
   showSettings({ editing, ...reply });
   markFaults(reply.faulty);
   if (!reply.html) notify(reply.error);

@@ -4,9 +4,14 @@ import { settings, viewOf } from "./address.js";
 import { filesOf, keyOf, labelOf } from "./files.js";
 import { goalOf } from "./moves.js";
 
-const GOALS_THAT_SHOW = { budget: ["budget", "target"], target_loss: ["budget", "target"], flops: ["flops"] };
+const GOALS_THAT_SHOW = {
+  budget: ["budget", "target"],
+  target_loss: ["budget", "target"],
+  flops: ["flops"],
+};
 
-export const formOf = (view) => [...document.forms].find((it) => it.dataset.view === view) ?? document.forms[0];
+export const formOf = (view) =>
+  [...document.forms].find((it) => it.dataset.view === view) ?? document.forms[0];
 export const fieldsOf = (view = viewOf()) => [...formOf(view).querySelectorAll(".field")];
 export const fieldNamed = (name) => fieldsOf().find((field) => field.dataset.name === name);
 export const kindsOf = (field) => field.dataset.files.split(" ").filter(Boolean);
@@ -14,12 +19,18 @@ const inputsOf = (field) => [...field.querySelectorAll("[name]")];
 
 export function valuesOf(field) {
   const given = inputsOf(field).filter((input) => input.type !== "checkbox" || input.checked);
-  return given.map((input) => (field.dataset.files ? keyOf(input.value.trim()) : input.value.trim()));
+  return given.map((input) =>
+    field.dataset.files ? keyOf(input.value.trim()) : input.value.trim(),
+  );
 }
 
 export function addInput(field) {
   const last = inputsOf(field).at(-1);
-  const input = Object.assign(last.cloneNode(true), { id: "", value: "", ariaLabel: field.dataset.label });
+  const input = Object.assign(last.cloneNode(true), {
+    id: "",
+    value: "",
+    ariaLabel: field.dataset.label,
+  });
   last.after(input);
   return input;
 }
@@ -47,7 +58,8 @@ function offerChips(group, values) {
 
 function showField(field, values, choices = []) {
   const offered = [...filesOf(kindsOf(field)).map((file) => file.key), ...choices];
-  if (field.querySelector(".switch")) offerChips(field.querySelector(".switch"), [...offered, ...values]);
+  if (field.querySelector(".switch"))
+    offerChips(field.querySelector(".switch"), [...offered, ...values]);
   if (inputsOf(field)[0].type === "checkbox") {
     for (const input of inputsOf(field)) input.checked = values.includes(input.value);
     return;
@@ -73,15 +85,18 @@ function showSlider(field, value, position) {
 export function showSettings({ editing, choices = {}, sliders = {} } = {}) {
   const query = settings();
   const [view, goal] = [viewOf(query), goalOf(query)];
-  for (const part of document.querySelectorAll("form[data-view], #toolbar [data-view]")) part.hidden = part.dataset.view !== view;
+  for (const part of document.querySelectorAll("form[data-view], #toolbar [data-view]"))
+    part.hidden = part.dataset.view !== view;
   formOf(view).hidden = false;
-  for (const tab of document.querySelectorAll("nav button")) tab.ariaCurrent = tab.dataset.opens === view ? "page" : null;
+  for (const tab of document.querySelectorAll("nav button"))
+    tab.ariaCurrent = tab.dataset.opens === view ? "page" : null;
   for (const radio of document.getElementsByName("goal")) radio.checked = radio.value === goal;
   for (const field of fieldsOf(view)) {
     const { name } = field.dataset;
     const isIdle = view === "plan" && goal && GOALS_THAT_SHOW[name]?.includes(goal) === false;
     field.hidden = Boolean(isIdle && !query.has(name) && field !== editing);
-    if (query.has(name) && !field.classList.contains("set")) field.closest("details")?.setAttribute("open", "");
+    if (query.has(name) && !field.classList.contains("set"))
+      field.closest("details")?.setAttribute("open", "");
     field.classList.toggle("set", query.has(name));
     if (field !== editing) showField(field, query.getAll(name), choices[name]);
     showSlider(field, query.get(name) ?? "", sliders[name]);
@@ -102,5 +117,6 @@ export function markFaults(names = []) {
   }
   const isBeside = getComputedStyle(document.body).display === "grid";
   const isTyping = document.activeElement.closest(".field");
-  if (isBeside && !isTyping) document.querySelector("[aria-invalid]")?.scrollIntoView({ block: "nearest" });
+  if (isBeside && !isTyping)
+    document.querySelector("[aria-invalid]")?.scrollIntoView({ block: "nearest" });
 }

@@ -3,7 +3,12 @@
 import { ask } from "./server.js";
 
 const list = document.querySelector("#files ul");
-const bytes = new Intl.NumberFormat("en", { notation: "compact", style: "unit", unit: "byte", unitDisplay: "narrow" });
+const bytes = new Intl.NumberFormat("en", {
+  notation: "compact",
+  style: "unit",
+  unit: "byte",
+  unitDisplay: "narrow",
+});
 let held = [];
 
 // Tables that are read together have their keys joined by commas.
@@ -12,7 +17,12 @@ const named = (value) => value.split(",").map((key) => held.find((file) => file.
 export const filesOf = (kinds) => held.filter((file) => kinds.includes(file.kind));
 export const isRuns = (value) => named(value).every((file) => file?.kind === "runs");
 export const keyOf = (label) => held.find((file) => file.label === label)?.key ?? label;
-export const labelOf = (value) => (named(value).every(Boolean) ? named(value).map((it) => it.label).join(" + ") : value);
+export const labelOf = (value) =>
+  named(value).every(Boolean)
+    ? named(value)
+        .map((it) => it.label)
+        .join(" + ")
+    : value;
 
 function entry({ key, kind, label, size, added }) {
   const item = document.querySelector("#files template").content.cloneNode(true);
@@ -34,7 +44,10 @@ export async function listFiles() {
 export async function addFiles(files, kind = "") {
   const replies = [];
   for (const file of files) {
-    const reply = await ask(`/uploads?${new URLSearchParams({ name: file.name, kind })}`, { method: "POST", body: file });
+    const reply = await ask(`/uploads?${new URLSearchParams({ name: file.name, kind })}`, {
+      method: "POST",
+      body: file,
+    });
     replies.push(reply.error ? { error: `${file.name} was not added. ${reply.error}` } : reply);
   }
   await listFiles();

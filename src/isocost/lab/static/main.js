@@ -3,7 +3,15 @@
 import { download } from "/charts.js";
 import { announce, go, onChange, setAll, settings, viewOf } from "./address.js";
 import { notify, refresh, setBusy } from "./answer.js";
-import { addInput, fieldNamed, fieldsOf, kindsOf, reveal, showSettings, valuesOf } from "./controls.js";
+import {
+  addInput,
+  fieldNamed,
+  fieldsOf,
+  kindsOf,
+  reveal,
+  showSettings,
+  valuesOf,
+} from "./controls.js";
 import { addFiles, isRuns, listFiles, removeFile } from "./files.js";
 import { inView, startOf, withColumn, withGoal, withSetting } from "./moves.js";
 import { ask } from "./server.js";
@@ -13,24 +21,36 @@ let unfinished = null;
 
 function edit(input) {
   const field = input.closest(".field");
-  const values = input.dataset.stops ? [input.dataset.stops.split(" ")[input.value].replace(/^-$/, "")] : valuesOf(field);
+  const values = input.dataset.stops
+    ? [input.dataset.stops.split(" ")[input.value].replace(/^-$/, "")]
+    : valuesOf(field);
   const query = settings();
   // A bare shape would be dense. One that is typed into a search of mixtures stays in that search.
   const { architecture } = document.getElementById("answer").dataset;
-  const isFirstShape = ["model", "shapes"].includes(field.dataset.name) && !query.has("architecture");
-  if (isFirstShape && architecture && architecture !== "dense") query.set("architecture", architecture);
-  go(withSetting(query, field.dataset.name, values), { replace: unfinished === input, cause: input });
+  const isFirstShape =
+    ["model", "shapes"].includes(field.dataset.name) && !query.has("architecture");
+  if (isFirstShape && architecture && architecture !== "dense")
+    query.set("architecture", architecture);
+  go(withSetting(query, field.dataset.name, values), {
+    replace: unfinished === input,
+    cause: input,
+  });
   unfinished = input;
 }
 
 // Each file goes to the control that asked for it, or else to the first that takes its kind.
 function place(query, kind, keys, asker) {
   const views = [viewOf(query), ...[...document.forms].map((form) => form.dataset.view)];
-  const field = [asker, ...views.flatMap(fieldsOf)].find((it) => it && it.dataset.name !== "overlay" && kindsOf(it).includes(kind));
+  const field = [asker, ...views.flatMap(fieldsOf)].find(
+    (it) => it && it.dataset.name !== "overlay" && kindsOf(it).includes(kind),
+  );
   const next = inView(query, field.closest("form").dataset.view, { isRuns });
   const repeats = field.querySelector(".another");
-  if (kind === "runs" || repeats || keys.length === 1) return withSetting(next, field.dataset.name, repeats ? keys : [keys.join()]);
-  throw new Error(`“${field.dataset.label}” takes one file, and ${keys.length} were added. Choose it from the list.`);
+  if (kind === "runs" || repeats || keys.length === 1)
+    return withSetting(next, field.dataset.name, repeats ? keys : [keys.join()]);
+  throw new Error(
+    `“${field.dataset.label}” takes one file. Choose it from the list.`,
+  );
 }
 
 async function add(files, asker) {
@@ -39,7 +59,10 @@ async function add(files, asker) {
   const replies = await addFiles(files, asker && files.length === 1 ? kindsOf(asker)[0] : "");
   const errors = replies.map((it) => it.error).filter(Boolean);
   let query = settings();
-  for (const [kind, added] of Map.groupBy(replies.filter((it) => it.key), (it) => it.kind)) {
+  for (const [kind, added] of Map.groupBy(
+    replies.filter((it) => it.key),
+    (it) => it.kind,
+  )) {
     try {
       query = place(query, kind, [...new Set(added.map((it) => it.key))], asker);
     } catch (error) {
@@ -56,7 +79,12 @@ async function remove(key) {
   await removeFile(key);
   const query = settings();
   for (const name of new Set(query.keys())) {
-    const without = query.getAll(name).map((value) => value.split(",").filter((it) => it !== key).join());
+    const without = query.getAll(name).map((value) =>
+      value
+        .split(",")
+        .filter((it) => it !== key)
+        .join(),
+    );
     withSetting(query, name, without);
   }
   go(query);
@@ -67,7 +95,12 @@ async function remove(key) {
 async function fetched(path) {
   const reply = await ask(`${path}?${settings()}`);
   notify(reply.error);
-  return reply.file && new File([reply.file], reply.headers.get("content-disposition").match(/"(.*)"/)[1], { type: reply.file.type });
+  return (
+    reply.file &&
+    new File([reply.file], reply.headers.get("content-disposition").match(/"(.*)"/)[1], {
+      type: reply.file.type,
+    })
+  );
 }
 
 async function save(path) {
@@ -83,7 +116,8 @@ function pin(isPinned) {
 }
 
 const CLICKS = {
-  "[data-opens]": ({ dataset }) => go(inView(settings(), dataset.opens, { withLaw: "withLaw" in dataset, isRuns })),
+  "[data-opens]": ({ dataset }) =>
+    go(inView(settings(), dataset.opens, { withLaw: "withLaw" in dataset, isRuns })),
   ".another": (button) => addInput(button.closest(".field")).focus(),
   "button.control": (button) => reveal(fieldNamed(button.value)).focus(),
   "#files li button": (button) => remove(button.value),
@@ -91,7 +125,7 @@ const CLICKS = {
   "a[href^='/']": (link) => save(link.pathname),
   "#pin": () => pin(true),
   "#unpin": () => pin(false),
-  "#track-plan": async () => add([await fetched("/result.json")].filter(Boolean)),
+  "#follow-plan": async () => add([await fetched("/result.json")].filter(Boolean)),
   "#copy-command": async (button) => {
     const file = await fetched("/command.sh");
     if (!file) return;
@@ -135,11 +169,13 @@ onChange((cause) => {
   const isTyping = cause?.type === "text";
   notify();
   showSettings({ editing: isTyping && cause.closest(".field") });
-  for (const link of document.querySelectorAll("[data-path]")) link.href = `${link.dataset.path}?${query}`;
+  for (const link of document.querySelectorAll("[data-path]"))
+    link.href = `${link.dataset.path}?${query}`;
   document.body.classList.toggle("pinned", query.has("pin"));
   refresh({ isTyping });
 });
 
 await listFiles();
-if ([...settings().keys()].every((name) => name === "view")) go(startOf(viewOf()), { replace: true });
+if ([...settings().keys()].every((name) => name === "view"))
+  go(startOf(viewOf()), { replace: true });
 else announce();

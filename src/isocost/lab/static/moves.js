@@ -7,7 +7,8 @@ const config = JSON.parse(document.getElementById("config").textContent);
 const GOAL_SETTINGS = ["budget", "flops", "target_loss", "as_good_as", "tokens", "soonest"];
 const LIMITS = ["deadline", "gpus", "exact_gpus"];
 
-const only = (query, names) => new URLSearchParams([...query].filter(([name]) => names.includes(name)));
+const only = (query, names) =>
+  new URLSearchParams([...query].filter(([name]) => names.includes(name)));
 
 function shelve(query, names, shelf) {
   sessionStorage.setItem(shelf, only(query, names));
@@ -19,8 +20,10 @@ function unshelve(query, names, shelf, otherwise = "") {
   for (const name of names) if (kept.has(name)) setAll(query, name, kept.getAll(name));
 }
 
-export const takes = (view, name) => Boolean(document.querySelector(`form[data-view="${view}"] [name="${name}"]`));
-export const startOf = (view) => new URLSearchParams({ ...(view !== "plan" && { view }), ...config.views[view]?.start });
+export const takes = (view, name) =>
+  Boolean(document.querySelector(`form[data-view="${view}"] [name="${name}"]`));
+export const startOf = (view) =>
+  new URLSearchParams({ ...(view !== "plan" && { view }), ...config.views[view]?.start });
 
 export function withSetting(query, name, values) {
   const [before, after] = [query.getAll(name).join(), values.filter(Boolean).join()];
@@ -32,7 +35,8 @@ export function withSetting(query, name, values) {
   shelve(query, dependents, shelf(before));
   unshelve(query, dependents, shelf(after));
   if (name === "curves" && query.get("speeds") === "example:speeds") query.delete("speeds");
-  if (name === "curves" && after === "example:shapes" && viewOf(query) === "compare") query.set("speeds", "example:speeds");
+  if (name === "curves" && after === "example:shapes" && viewOf(query) === "compare")
+    query.set("speeds", "example:speeds");
   return query;
 }
 
@@ -54,7 +58,11 @@ export function goalOf(query) {
   if (query.has("flops")) return "flops";
   if (query.has("target_loss") || query.has("as_good_as")) return "target";
   if (query.has("budget")) return "budget";
-  return !query.has("tokens") && query.has("deadline") && (query.has("gpus") || query.has("exact_gpus")) ? "owned" : "";
+  return !query.has("tokens") &&
+    query.has("deadline") &&
+    (query.has("gpus") || query.has("exact_gpus"))
+    ? "owned"
+    : "";
 }
 
 // Each goal remembers its own amounts and limits. A plan in FLOPs puts the hardware aside.
@@ -74,7 +82,9 @@ export function withGoal(query, goal) {
 
 // `role` is what the column under `header` holds, or blank to leave that to the reader.
 export function withColumn(query, header, role) {
-  const others = query.getAll("column").filter((it) => it.replace(/^.*?=/, "") !== header && !it.startsWith(`${role}=`));
+  const others = query
+    .getAll("column")
+    .filter((it) => it.replace(/^.*?=/, "") !== header && !it.startsWith(`${role}=`));
   if (query.get("loss_column") === header) query.delete("loss_column");
   if (role === "loss") query.set("loss_column", header);
   setAll(query, "column", role && role !== "loss" ? [...others, `${role}=${header}`] : others);

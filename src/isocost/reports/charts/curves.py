@@ -287,7 +287,7 @@ def _bills(result: Comparison) -> Chart:
     return Chart.of(
         "bills",
         f"The bill to a loss of {result.target_loss:g}",
-        "With the 90% range from seeds and timings. A range that runs off the chart is a shape "
-        "that does not reach the target.",
+        "With the 90% range from seeds and timings. A shape whose range runs off the chart may "
+        "not reach the target.",
         plot,
     )

@@ -16,7 +16,8 @@ function shownSpec(figure) {
   return specs[figure.querySelector(":checked")?.value ?? 0];
 }
 
-const fileName = (figure) => [figure.dataset.chart, figure.querySelector(":checked")?.dataset.view].filter(Boolean).join("-");
+const fileName = (figure) =>
+  [figure.dataset.chart, figure.querySelector(":checked")?.dataset.view].filter(Boolean).join("-");
 
 function forget(figure) {
   drawn.get(figure)?.embedding.then((embedded) => embedded.finalize());
@@ -37,7 +38,9 @@ async function draw(figure, room = figure.querySelector(".plot").clientWidth) {
 // A page that is redrawn often leaves a figure until the reader scrolls near it.
 function isWanted(figure) {
   const { top, bottom } = figure.getBoundingClientRect();
-  return !("drawsNearby" in document.body.dataset) || (bottom > -NEARBY && top < innerHeight + NEARBY);
+  return (
+    !("drawsNearby" in document.body.dataset) || (bottom > -NEARBY && top < innerHeight + NEARBY)
+  );
 }
 
 // Draws the figures that are new or have changed width, and forgets those that are gone.
@@ -82,7 +85,8 @@ async function saveChart(name, spec, format) {
   const container = document.createElement("div");
   const { view, finalize } = await embed(container, spec);
   if (format === "svg") download(`${name}.svg`, await view.toSVG(), "image/svg+xml");
-  if (format === "png") (await view.toCanvas(2)).toBlob((png) => download(`${name}.png`, png, "image/png"));
+  if (format === "png")
+    (await view.toCanvas(2)).toBlob((png) => download(`${name}.png`, png, "image/png"));
   if (format === "pdf") printAlone(name, container.querySelector("svg"));
   finalize();
 }
