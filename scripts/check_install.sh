@@ -25,7 +25,7 @@ command = ["isocost", "lab", "--port", "0", "--no-browser"]
 with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as lab:
     try:
         address = next(word for word in lab.stdout.readline().split() if "://" in word)
-        for page in ("", "lab.js", "answer?budget=1k"):
+        for page in ("", "charts.js", "static/main.js", "answer?budget=1k"):
             build_opener(ProxyHandler({})).open(address + page).read()
     finally:
         lab.terminate()

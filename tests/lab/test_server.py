@@ -10,6 +10,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import httpx
+import pandas as pd
 import pytest
 
 import isocost
@@ -179,6 +180,16 @@ def test_the_command_shown_gives_the_same_answer(client, cli, runs_file, setting
         typed = cli(*map(Path, shlex.split(command)[1:]), "--json").json
     assert client.get(f"/result.json?{query}").json() | {"command": ""} == typed | {"command": ""}
     assert "isocost-lab" not in client.get(f"/report.html?{query}").text
+
+
+def test_plans_for_groups_of_runs_are_shown_and_pinned(client, runs_file):
+    runs = pd.read_csv(runs_file).drop(columns="run")
+    both = [runs.assign(corpus="web"), runs.assign(corpus="code", loss=runs["loss"] * 0.99)]
+    pd.concat(both).to_csv(runs_file, index=False)
+    asked = {"flops": "1e21", "law": upload(client, runs_file).json()["key"], "by": "corpus"}
+    reply = client.get("/answer", params=asked | {"pin": "flops=1e21"}).json()
+    expected = isocost.plan(runs_file, flops=1e21, by="corpus").summary().headline
+    assert reply["headline"] == expected and "Against the pinned plan" in reply["html"]
 
 
 def test_the_launch_files_are_those_of_the_command_line(client, cli):

@@ -134,7 +134,7 @@ class Question:
         options = {name: arguments[name] for name in READING if name in arguments}
         return _called("read_runs", files=arguments[self.view.runs or ""], **options)
 
-    def plan(self, **outputs: str) -> Any:
+    def plan(self, **outputs: Any) -> Any:
         """Runs are fitted apart from the plan, so that moving a slider does not fit them again."""
         arguments = self.arguments() | outputs
         if not self.has_runs:

@@ -48,9 +48,7 @@ function place(query, kind, keys, asker) {
   const repeats = field.querySelector(".another");
   if (kind === "runs" || repeats || keys.length === 1)
     return withSetting(next, field.dataset.name, repeats ? keys : [keys.join()]);
-  throw new Error(
-    `“${field.dataset.label}” takes one file. Choose it from the list.`,
-  );
+  throw new Error(`“${field.dataset.label}” takes one file. Choose it from the list.`);
 }
 
 async function add(files, asker) {
