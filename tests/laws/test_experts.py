@@ -167,7 +167,8 @@ def test_a_whole_shape_gives_both_sizes(stated):
 
 def test_runs_that_differ_only_in_total_size_stay_apart():
     runs = runs_at([1, 4]).assign(model="ours")
-    assert len(load_runs(runs).finals()) == len(runs)
+    listed = isocost.read_runs(runs).to_frame()
+    assert listed[["params", "active_params"]].equals(runs[["params", "active_params"]].astype(int))
     assert isocost.fit(runs.assign(lr=1e-3), resamples=0).seed_noise is None
 
 
@@ -183,6 +184,12 @@ def test_runs_that_differ_only_in_total_size_stay_apart():
 )
 def test_mistakes_are_named(cli, words, phrase):
     assert cli("predict besiroglu", words).refused(phrase)
+
+
+def test_a_mixtures_learning_rate_is_fitted_on_its_total_size():
+    sweep = pd.DataFrame({"lr": [1e-3, 2e-3, 4e-3], "loss": [3.1, 3.0, 3.2]})
+    sweep = sweep.assign(params=8e8, active_params=1e8, tokens=2e9, width=512, layers=8)
+    assert [each.params for each in isocost.rates(sweep).sweeps] == [8e8]
 
 
 def test_sparsity_past_the_evidence_is_warned_of():

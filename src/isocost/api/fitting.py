@@ -333,7 +333,7 @@ def rates(
 
     Args:
         runs: Runs with `lr` and `loss`, and any of size, `tokens` and `batch_tokens`.
-        params: Parameters of a planned run, without embedding and head.
+        params: Parameters of a planned run, with every expert and without embedding and head.
         tokens: Training tokens of the planned run.
         batch_tokens: Tokens in a step, where the batch is already chosen.
     """

@@ -17,11 +17,13 @@ class RunSummary:
 
     name: str
     params: float | None
+    """In all."""
     tokens: float | None
     loss: float | None
     points: int
     step: float | None
     status: Literal["finished", "unfinished", "diverged"]
+    active_params: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -47,10 +49,14 @@ def list_runs(table: "RunTable") -> RunListing:
         for diverged, finished in zip(last("diverged"), last("finished"), strict=True)
     ]
     lengths = points["run"].value_counts(sort=False).tolist()
-    columns = last("run"), counts("params"), counts("tokens"), last("loss"), lengths, counts("step")
+    active = counts("params")
+    total = [
+        it and it + (idle or 0) for it, idle in zip(active, counts("idle_params"), strict=True)
+    ]
+    columns = last("run"), total, counts("tokens"), last("loss"), lengths, counts("step")
     hints = [messages.needed_for_fitting(it) for it in ("params", "tokens") if it not in points]
     return RunListing(
-        runs=tuple(map(RunSummary, *columns, statuses)),
+        runs=tuple(map(RunSummary, *columns, statuses, active)),
         notes=(*table.notes, *hints),
         table=table,
         warnings=table.warnings,

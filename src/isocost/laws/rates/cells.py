@@ -12,10 +12,19 @@ import pandas as pd
 from isocost.errors import NoAnswerError
 from isocost.laws.rates.sweeps import Edge, Sweep, best_of_sweep, nominal_values
 from isocost.results import EVIDENCE
-from isocost.runs.run_table import row_shape
+from isocost.runs.run_table import IDLE, row_shape
 from isocost.units import format_count
 
-_MODEL_COLUMNS = ("shape", "params", "params_non_embedding", "width", "layers", "ffn", "context")
+_MODEL_COLUMNS = (
+    "shape",
+    "params",
+    IDLE,
+    "params_non_embedding",
+    "width",
+    "layers",
+    "ffn",
+    "context",
+)
 # Whole steps of different batches end at slightly different token counts.
 _SAME_TOKENS = 0.02
 
@@ -26,7 +35,7 @@ class Cell:
 
     name: str
     params: float
-    """Without embedding and head, wherever the table allows."""
+    """With every expert, and without embedding and head wherever the table allows."""
     tokens: float
     lr: float
     edge: Edge | None
@@ -96,10 +105,11 @@ def _cell(runs: pd.DataFrame) -> Cell | None:
 
 def _model(run: "pd.Series[float]") -> tuple[str, float]:
     shape = row_shape(run)
+    idle = np.nan_to_num(run.get(IDLE, 0))
     counts = (
-        run.get("params_non_embedding"),
-        shape and shape.non_embedding_params,
-        run.get("params"),
+        run.get("params_non_embedding", np.nan) + idle,
+        shape.non_embedding_params if shape and (shape.idle_params or not idle) else None,
+        run.get("params", np.nan) + idle,
     )
     params = next((float(count) for count in counts if count and count > 0), np.nan)
     if isinstance(name := run.get("shape"), str):

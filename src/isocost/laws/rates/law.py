@@ -71,7 +71,7 @@ def _coordinates(params: Any, tokens: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class LearningRateLaw:
-    """N leaves out the embedding, the head and idle experts. Methods take numbers or arrays."""
+    """N has every expert, and no embedding or head. Methods take numbers or arrays."""
 
     name: str
     source: str

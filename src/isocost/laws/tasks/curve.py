@@ -51,6 +51,8 @@ class Scores:
     tokens: FloatArray
     loss: FloatArray
     accuracy: FloatArray
+    sparsity: FloatArray
+    """Total over active parameters, which are `params`."""
 
 
 def only_tasks(table: "RunTable", wanted: Sequence[str]) -> "RunTable":
@@ -69,7 +71,7 @@ def only_tasks(table: "RunTable", wanted: Sequence[str]) -> "RunTable":
 def read_scores(table: "RunTable", chance: float | None) -> list[Scores]:
     """`chance` overrides the table's. A table with no task column holds one task."""
     ends = table.finals().dropna(subset="loss")[["run", "tokens"]]
-    columns = ["row", "task", "params", "tokens", "loss", "accuracy", "chance"]
+    columns = ["row", "task", "params", "idle_params", "tokens", "loss", "accuracy", "chance"]
     rows = table.points.merge(ends).reindex(columns=columns)
     in_percent = bool((rows["accuracy"] > 1).any())
     by_task = rows.groupby(rows["task"].astype(object).fillna("the task"), sort=False)
@@ -91,7 +93,8 @@ def _scores(name: str, rows: "DataFrame", chance: float | None, table_in_percent
         row = int((odd if len(odd) else rows)["row"].iloc[0])
         raise messages.accuracies_in_two_units(name, row)
     params, tokens, loss = (rows[each].to_numpy(float) for each in ("params", "tokens", "loss"))
-    return Scores(name, chance, params, tokens, loss, accuracy)
+    sparsity = 1 + np.nan_to_num(rows["idle_params"].to_numpy(float)) / params
+    return Scores(name, chance, params, tokens, loss, accuracy, sparsity)
 
 
 # Accuracy from loss

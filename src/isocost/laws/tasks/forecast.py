@@ -202,8 +202,10 @@ def forecast_tasks(
 ) -> Tasks:
     """`table` holds the scored runs, whose notes and warnings the result carries."""
     scored = (task.scores for task in fitted)
-    params, tokens, losses = np.hstack([(each.params, each.tokens, each.loss) for each in scored])
-    _require_same_loss(law, Points(params, tokens), losses)
+    params, tokens, losses, sparsity = np.hstack(
+        [(each.params, each.tokens, each.loss, each.sparsity) for each in scored]
+    )
+    _require_same_loss(law, Points(params, tokens, expert_sparsity=sparsity), losses)
     frontier = Frontier(law, float(np.median(tokens / params)))
     largest = textbook_flops(params, tokens).max()
     further = _DEFAULT_COMPUTE_STEP * largest

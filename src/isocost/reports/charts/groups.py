@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 MULTIPLIER = Axis("Compute multiplier", NUMBER, log=True)
 
+_WIDE = 10
+"""A narrower range of multipliers would have too few ticks on a log axis."""
 _AHEAD = 1e4
 """Times the compute of the largest run, up to which a saving is drawn."""
 
@@ -66,10 +68,10 @@ def _by_compute(saving: Saving, style: Style) -> Plot:
     layers = [
         Band(flops, low, flops, high, style=style, name="90% range"),
         hline(1),
-        Line(flops[: run + 1], value[: run + 1], style=style, name=saving.group),
+        Line(flops[: run + 1], value[: run + 1], style=replace(style, dash=()), name=saving.group),
         Line(flops[run:], value[run:], style=replace(style, dash=DASHED)),
         Dots(saving.flops, there, style=style, labels=[f"{there:.3g}"]),
     ]
     if saving.crossover and saving.crossover.value < flops[-1]:
         layers.append(Dots(saving.crossover.value, 1, style=CHOSEN, labels=["crossover"]))
-    return Plot(FLOPS, MULTIPLIER, layers)
+    return Plot(FLOPS, replace(MULTIPLIER, log=bool(high.max() > _WIDE * low.min())), layers)

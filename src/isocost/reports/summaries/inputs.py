@@ -8,7 +8,7 @@ from isocost.shapes.shape import CONVENTIONS
 from isocost.units import format_count, format_loss
 
 if TYPE_CHECKING:
-    from isocost.runs.listing import RunListing
+    from isocost.runs.listing import RunListing, RunSummary
     from isocost.shapes.counts import MatchedShapes, ModelCount
 
 _RUNS_SHOWN = 40
@@ -56,12 +56,20 @@ def matched_shapes_summary(result: "MatchedShapes") -> Summary:
     )
 
 
+def _sizes(run: "RunSummary") -> str:
+    if run.params is None or run.active_params is None:
+        return "-"
+    total, active = (format_count(it, 4) for it in (run.params, run.active_params))
+    return total if total == active else f"{total} ({active} active)"
+
+
 def run_listing_summary(result: "RunListing") -> Summary:
     count, points = len(result.runs), sum(run.points for run in result.runs)
     rows = [
         (
             run.name if run.status == "finished" else f"{run.name} ({run.status})",
-            *("-" if it is None else format_count(it, 4) for it in (run.params, run.tokens)),
+            _sizes(run),
+            "-" if run.tokens is None else format_count(run.tokens, 4),
             "-" if run.step is None else f"{run.step:,.0f}",
             "-" if run.loss is None else format_loss(run.loss),
             f"{run.points:,}",

@@ -169,8 +169,8 @@ def _method(fit: Fit) -> list[str]:
         if law.form in FORECAST_FORMS.values()
         else f"The form is {fit.form}, by the Chinchilla paper's method: the summed Huber "
         f"loss is {fit.objective:.6e}, with {fit.resamples:,} bootstrap refits.",
-        f"N is {COUNTED[fit.counting]}, D is tokens and C = 6ND. The runs span "
-        f"{law.fitted_range.describe()}.",
+        f"N is {COUNTED[fit.counting]}{' but idle experts' if fit.experts else ''}, D is tokens "
+        f"and C = 6ND. The runs span {law.fitted_range.describe()}.",
     ]
     if fit.savings:
         notes.append(

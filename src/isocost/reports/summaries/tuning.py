@@ -28,7 +28,7 @@ def rates_summary(result: Rates) -> Summary:
         ("source", law.source),
         ("peak learning rate", str(law.rate)),
         ("batch in tokens", str(law.batch)),
-        ("N and D", "active parameters without embedding and head; training tokens"),
+        ("N and D", "all parameters without embedding and head; training tokens"),
     ]
     return Summary(
         _planned_run_headline(law, advice) if advice else _sweeps_headline(result),
