@@ -28,9 +28,25 @@ def no_model_of_architecture(architecture: str) -> str:
 def sizes_suit_no_mixture(sizes: Mapping[str, int]) -> str:
     given = ", ".join(option(name, size) for name, size in sizes.items())
     return (
-        f"No mixture that the plan searches has {given}. A token visits at most all of the "
-        f"experts, which together are 2 to 8 times as wide as the model. Change them, or name a "
-        f"{option('model')}."
+        f"No mixture that the plan searches has {given}. It takes a top-k of at most the experts, "
+        "and widths at which those that a token visits add up to 2 to 8 times the model's. Change "
+        f"the sizes, or name a {option('model')}."
+    )
+
+
+@input_error
+def sparsity_below_one(sparsity: float) -> str:
+    return (
+        f"{option('max_sparsity')} is total over active parameters, which is at least 1. For one in "
+        f"{1 / sparsity:.3g} active, give {option('max_sparsity', round(1 / sparsity))}."
+    )
+
+
+@input_error
+def none_within_sparsity(least: float) -> str:
+    return (
+        f"No mixture of experts here is within {option('max_sparsity')}: the least sparse has "
+        f"{least:.2f} times its active parameters in all. Raise it."
     )
 
 
@@ -80,6 +96,14 @@ def assumes_usual_mixtures(widest_expert: float, most_sparsity: float) -> str:
         f"experts a token and at most one shared, each up to {widest_expert:g} of the width, with "
         f"up to {most_sparsity:.0f} times the active parameters in all. Within those, the law sees "
         "only the sparsity, and speed and memory choose the rest."
+    )
+
+
+@diagnostic
+def assumes_untimed_mixture(stack: str, share: float) -> str:
+    return (
+        f"No mixture of experts has been timed on {stack}, so the bill allows {share:.0%} more for "
+        f"its steps. A {option('profile')} with mixtures on that stack takes the place of that."
     )
 
 

@@ -1,9 +1,9 @@
 """The best dense model beside the best mixture of experts, and what the mixture saves.
 
-The saving compares the two at the plan's loss. In each draw d of the law, the mixture ends on some
-loss L_d, and the dense run grows or shrinks, in size and tokens alike, until it does too:
+The saving compares the two at the plan's loss. In each draw d of the law their losses part, and the
+dense run grows or shrinks, in size and tokens alike, by what closes that gap:
 
-    saving_d = 1 − the mixture's cost / the dense run's cost for L_d
+    saving_d = 1 − the mixture's cost / the dense run's cost at that size
 
 What the law gets wrong about both cancels, and so does the overhead of a real project. The effect
 of experts does not, and the errors in speed and serving cost are taken as independent.
@@ -18,11 +18,14 @@ from isocost.estimate import Estimate
 from isocost.laws.law import estimate_from
 from isocost.planning.bill import Bill, cost_and_hours
 from isocost.planning.costing import CostedCandidates
-from isocost.planning.loss_model import normal_draws
+from isocost.planning.loss_model import LossSamples, normal_draws
 from isocost.planning.request import DEFAULT_DEADLINE_HOURS, ENDLESS_HOURS, Architecture, Request
 from isocost.planning.result import BestModel
 from isocost.planning.search import Search
 from isocost.planning.selection import answer_if_any
+from isocost.shapes.arrays import FloatArray
+
+_GROWTHS = np.geomspace(1e-3, 1e3, 61)
 
 Runs = dict[Architecture, CostedCandidates]
 """An architecture is left out where none of its shapes is within the limits."""
@@ -69,7 +72,7 @@ class Architectures:
         value = float(1 - mixture.dollars[0] / dense.dollars[0])
         if not dense.loss_samples.law_has_draws:
             return Estimate(value)
-        growth = dense.loss_samples.compute_to_reach(mixture.loss_samples.losses)
+        growth = _growth(dense.loss_samples, mixture.loss_samples)
         bills = [Bill.of(each) for each in (dense, mixture)]
         speed_sd = math.hypot(*(each.tuned.log_sds["speed"] for each in bills))
         training = mixture.training_dollars * np.exp(speed_sd * normal_draws(len(growth), "speed"))
@@ -81,6 +84,17 @@ class Architectures:
             serving = serving * np.exp(serving_sd * normal_draws(len(growth), "serving cost"))
             dense_cost += dense.serving_dollars * np.sqrt(growth)
         return estimate_from(value, 1 - (training + serving) / dense_cost)
+
+
+def _growth(dense: LossSamples, mixture: LossSamples) -> FloatArray:
+    """For each draw, the factor on the dense run's compute that closes the gap between them."""
+    loss_model, scale = dense.loss_model, np.sqrt(_GROWTHS)
+    tokens = loss_model.basis(dense.size, dense.tokens, dense.batch_tokens).tokens
+    size = replace(dense.size, params=dense.size.params * scale)
+    # With a corpus, a larger and longer run may overfit.
+    losses = np.minimum.accumulate(loss_model.loss(size, np.multiply(tokens, scale)))
+    wanted = dense.loss.value * mixture.losses / dense.losses
+    return np.asarray(np.exp(np.interp(-wanted, -losses, np.log(_GROWTHS))))
 
 
 def _cheapest(search: Search, request: Request) -> Runs:

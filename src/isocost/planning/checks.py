@@ -374,7 +374,7 @@ def textbook_assumptions(
 def mixture_assumptions(space: SearchSpace, request: Request) -> Iterator[Diagnostic]:
     """For a plan that shows the best mixture."""
     law = space.loss_model.law
-    yield architectures.assumes_usual_mixtures(WIDEST_EXPERT, law.most_sparsity)
+    yield architectures.assumes_usual_mixtures(WIDEST_EXPERT, request.most_sparsity(law))
     if request.architecture == "dense" and not law.has_seen_mixtures:
         yield architectures.mixture_shown_by_borrowed_effect()
 
@@ -413,6 +413,9 @@ def bill_assumptions(bill: Bill, searched: Sequence[Cluster]) -> Iterator[Diagno
         yield messages.stack_was_chosen(cluster.setup.runtime.stack, list(dict.fromkeys(stacks)))
     if gap.shortfall:
         yield messages.assumes_shortfall(math.expm1(gap.shortfall))
+    if gap.untimed:
+        stack = cluster.setup.runtime.stack
+        yield architectures.assumes_untimed_mixture(stack, math.expm1(gap.untimed))
     slowdown = bill.overheads.slowdown * math.exp(gap.lost_time + gap.stated_lost_time)
     if gap.lost_time_sd or cluster.goodput:
         yield messages.assumes_goodput(float(1 / slowdown), cluster.goodput)

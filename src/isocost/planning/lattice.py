@@ -85,6 +85,9 @@ class ShapeTable:
     def kept(self, index: Any) -> "ShapeTable":
         return ShapeTable(self.trunks, self.rows[index])
 
+    def within_sparsity(self, most: float | None) -> "ShapeTable":
+        return self if most is None else self.kept(self.params <= most * self.active_params)
+
     @cached_property
     def arrays(self) -> ShapeArrays:
         sizes = dict(zip(_MIXTURE_FIELDS, self.rows.T[1:].astype(float), strict=True))
@@ -177,24 +180,34 @@ def _expert_sizes(
             yield top_k, ffn, shared_ffn
 
 
+def _expert_counts(trunk: Shape) -> list[int]:
+    """A small model is mostly embedding, so the limit on sparsity would let it have hundreds."""
+    return [count for count in _EXPERT_COUNTS if count <= max(trunk.width / 4, 16)]
+
+
 def with_mixtures(
     trunks: Sequence[Shape],
     routed: Sequence[int],
-    given: Mapping[str, int],
+    features: Mapping[str, Any],
     blocks: Blocks | None,
     most_sparsity: float,
 ) -> ShapeTable:
-    """The `trunks`, and mixtures on those at `routed`. `given` fixes some `MIXTURE_SIZES`.
+    """The `trunks`, and mixtures on those at `routed`. `features` may fix `MIXTURE_SIZES`.
 
     The limit on total over active parameters does not bind a given count of experts.
     """
+    given = {
+        name: 0 if size == 0 and name in _MAY_BE_ZERO else parse_count(size, option(name))
+        for name, size in features.items()
+        if name in MIXTURE_SIZES and (name, size) != ("experts", 1)
+    }
     dense, dense_layers = ShapeTable.of(trunks), given.get("dense_layers", 0)
     rows = [
         (index, experts, top_k, ffn, shared, dense_layers, trunks[index].ffn if dense_layers else 0)
         for index in routed
         if trunks[index].layers > dense_layers
         for top_k, ffn, shared in dict.fromkeys(_expert_sizes(trunks[index], blocks, given))
-        for experts in ([given["experts"]] if "experts" in given else _EXPERT_COUNTS)
+        for experts in ([given["experts"]] if "experts" in given else _expert_counts(trunks[index]))
         if experts >= (top_k if "experts" in given else 2 * top_k)
     ]
     table = ShapeTable(dense.trunks, np.array([*dense.rows.tolist(), *rows]))
@@ -239,9 +252,4 @@ def _lattice(
         for index, shape in enumerate(trunks)
         if shape.layers in even_depths and shape.width <= _WIDEST_MIXTURE * shape.layers
     ]
-    given = {
-        name: 0 if size == 0 and name in _MAY_BE_ZERO else parse_count(size, option(name))
-        for name, size in features
-        if name in MIXTURE_SIZES and (name, size) != ("experts", 1)
-    }
-    return with_mixtures(trunks, routed, given, blocks, most_sparsity)
+    return with_mixtures(trunks, routed, dict(features), blocks, most_sparsity)

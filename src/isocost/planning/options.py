@@ -64,6 +64,7 @@ _EITHER_OR = (
     {"gpus", "exact_gpus"},
     {"law", "runs"},
 )
+_FFNS = {"ffn", "expert_ffn"}
 _SPOT = {"spot", "spot_hours"}
 _OF_A_GPU = {"price", "gpus_per_node", "internode_gbps_per_node"}
 _OF_A_WIDTH = {"ffn", "heads", "kv_heads", "expert_ffn", "shared_ffn"}
@@ -175,10 +176,10 @@ def chosen_architecture(
         return "dense"
     if asked is not None:
         return asked
+    if sizes and len(_named_models(options)) <= 1:
+        return "moe"
     if _named_models(options):
         return "any"
-    if sizes:
-        return "moe"
     is_dense = options.get("experts") == 1 or options.get("ffn") is not None
     return "dense" if is_dense or (given_law and not law.has_seen_mixtures) else "any"
 
@@ -191,6 +192,8 @@ def make_search_space(loss_model: LossModel, options: PlanOptions, request: Requ
     )
     sizes: Any = {"vocab": family.vocab, "tied": family.tied} | given(pick(ShapeOptions, options))
     named = bool(_named_models(options))
+    if request.architecture == "moe" and not named and sizes.keys() & _FFNS == {"ffn"}:
+        sizes["expert_ffn"] = sizes.pop("ffn")  # As for any MODEL.
     if named:
         shapes = _named_shapes(options, sizes, loss_model, request)
     else:
@@ -198,7 +201,8 @@ def make_search_space(loss_model: LossModel, options: PlanOptions, request: Requ
     # Serving in dollars cannot be added to training in GPU-hours.
     serves_apart = serving.get("serving_gpu") or serving.get("serving_price")
     space = SearchSpace(
-        shapes=shapes,
+        shapes=shapes.within_sparsity(request.max_sparsity),
+        max_sparsity=request.max_sparsity,
         named=named,
         clusters=_clusters(options, needs_price=bool(serves_apart) or not request.owns_gpus),
         loss_model=loss_model,
@@ -210,6 +214,9 @@ def make_search_space(loss_model: LossModel, options: PlanOptions, request: Requ
         holds_reserve=request.confidence > 0.5,
     )
     if not space.architectures(request):
+        if request.max_sparsity and replace(space, shapes=shapes).architectures(request):
+            sparsity = shapes.params / shapes.active_params
+            raise architectures.none_within_sparsity(float(sparsity[sparsity > 1].min()))
         if named:
             raise architectures.no_model_of_architecture(request.architecture)
         raise architectures.sizes_suit_no_mixture(given(pick(ShapeOptions, options)))
@@ -301,9 +308,10 @@ def _sized_shape(model: Model, sizes: ShapeOptions, recipe: Recipe | None) -> Sh
 def _as_searched(model: Model, sizes: ShapeOptions, loss_model: LossModel) -> Shape | None:
     """A bare WIDTHxLAYERS in the search's own proportions, so that a plan's can be typed back."""
     match = WIDTH_BY_LAYERS.fullmatch(str(model))
-    if not match or match[3] or sizes.keys() & {"ffn", *MIXTURE_SIZES}:
+    if not match or match[3] or sizes.keys() & {"ffn", "experts"}:
         return None
-    plain = _sized_shape(model, sizes, loss_model.recipe)
+    dense: Any = {name: it for name, it in sizes.items() if name not in MIXTURE_SIZES}
+    plain = _sized_shape(model, dense, loss_model.recipe)
     return usual_shape(plain.width, plain.layers, shape_features(**sizes), loss_model.blocks)
 
 
@@ -315,15 +323,18 @@ def _named_shapes(
         raise messages.plan_models_given_twice()
     is_open = request.tokens is None and request.checkpoint is None
     shapes: dict[Shape, bool] = {}
+    has_mixture_sizes = bool(_mixture_sizes(options))
     for model in _named_models(options):
         if is_open and (shape := _as_searched(model, sizes, loss_model)):
-            shapes[shape] = options.get("architecture") in ("moe", "any")
+            shapes[shape] = options.get("architecture") in ("moe", "any") or has_mixture_sizes
         elif WIDTH_BY_LAYERS.fullmatch(str(model)):
             shapes[_sized_shape(model, sizes, loss_model.recipe)] = False
         else:
             shapes[_config_shape(model, pick(ShapeOptions, options))] = False
     routed = [index for index, takes_experts in enumerate(shapes.values()) if takes_experts]
-    return with_mixtures(list(shapes), routed, {}, loss_model.blocks, loss_model.law.most_sparsity)
+    return with_mixtures(
+        list(shapes), routed, sizes, loss_model.blocks, loss_model.law.most_sparsity
+    )
 
 
 # Overriding a file's settings

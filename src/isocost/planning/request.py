@@ -17,7 +17,8 @@ from isocost.arguments import (
     pick,
 )
 from isocost.hardware.layout import LayoutOptions, stated_gpus
-from isocost.messages import option, requests
+from isocost.laws.law import Law
+from isocost.messages import architectures, option, requests
 from isocost.messages import plans as messages
 from isocost.planning.layouts import GivenLayout, fixes_gpus
 from isocost.planning.phases import PhaseRequest, parse_context, parse_layout, with_contexts
@@ -68,6 +69,10 @@ class TextbookGoalOptions(TypedDict, total=False):
         Quantity | None, "The most passes over a corpus of --unique-tokens. Default: 16."
     ]
     max_params: Annotated[Quantity | None, "The most parameters, those of every expert included."]
+    max_sparsity: Annotated[
+        Quantity | None,
+        "The most total parameters for each active one. Default: as far as the law's evidence goes.",
+    ]
     confidence: Annotated[
         Quantity | None, "Hold back a reserve, to meet each limit with this chance, such as 0.9."
     ]
@@ -128,6 +133,7 @@ class Request:
     most_params: float | None = None
     """In all, idle experts included."""
     architecture: Architecture = "dense"
+    max_sparsity: float | None = None
     global_batch: int | None = None
     batch_tokens: float | None = None
     """As asked for. `at_context` turns it into `global_batch`."""
@@ -166,6 +172,10 @@ class Request:
         if self.batch_tokens is None:
             return "global_batch", self.global_batch or 0
         return "batch_tokens", self.batch_tokens
+
+    def most_sparsity(self, law: Law) -> float:
+        """Total over active parameters, for a mixture whose experts the plan chooses."""
+        return min(self.max_sparsity or math.inf, law.most_sparsity)
 
     def epochs(self, tokens: float) -> float | None:
         return None if self.unique_tokens is None else tokens / self.unique_tokens
@@ -271,6 +281,9 @@ def make_request(**options: Unpack[RequestOptions]) -> Request:
     batch = options.get("global_batch")
     if batch is not None and options.get("batch_tokens") is not None:
         raise messages.plan_batch_given_twice()
+    max_sparsity = parse_optional(options.get("max_sparsity"), option("max_sparsity"))
+    if max_sparsity is not None and max_sparsity < 1:
+        raise architectures.sparsity_below_one(max_sparsity)
     return Request(
         budget=_amount(options, "budget"),
         flops=_amount(options, "flops"),
@@ -286,6 +299,7 @@ def make_request(**options: Unpack[RequestOptions]) -> Request:
         unique_tokens=_amount(options, "unique_tokens"),
         most_passes=_most_passes(options),
         most_params=_amount(options, "max_params"),
+        max_sparsity=max_sparsity,
         global_batch=parse_optional_count(batch, option("global_batch")),
         batch_tokens=_amount(options, "batch_tokens"),
         confidence=confidence,

@@ -219,7 +219,11 @@ class Search:
             bests = self._settled(bests, measure)
             self._price(rows for it in bests for rows in self._on_other_stacks(it, measure))
             leaders = [self._best(best.request, best.cluster, measure) or best for best in bests]
-            bests = [new for new, old in zip(leaders, bests, strict=True) if new.key != old.key]
+            bests = [
+                new
+                for new, old in zip(leaders, bests, strict=True)
+                if new.key != old.key and new.candidates.tokens_per_s[0]
+            ]
         return self.costed(request)
 
     def _best(self, request: Request, cluster: int, measure: Measure) -> CostedCandidates | None:
@@ -247,6 +251,9 @@ class Search:
             for place in list(moving):
                 old = bests[place]
                 bests[place] = self._best(old.request, old.cluster, measure) or old
+                if not bests[place].candidates.tokens_per_s[0]:
+                    # Nothing fits so far, which the estimates now know.
+                    bests[place] = self._start(old.request, old.cluster, measure)
                 if bests[place].key == old.key:
                     moving.remove(place)
             if not moving:

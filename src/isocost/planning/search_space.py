@@ -20,12 +20,20 @@ from isocost.hardware.search import best_of_each
 from isocost.hardware.serving import ServingCosts, Traffic, cost_log_sd, serving_costs
 from isocost.hardware.setup import Setup
 from isocost.hardware.step_time import step_seconds
+from isocost.hardware.throughput import fitted
 from isocost.laws.law import MOST_TOKENS
 from isocost.planning.cache import shared_table
 from isocost.planning.lattice import ShapeTable, round_numbers, shape_lattice
 from isocost.planning.layouts import GivenLayout, fastest_as_given
 from isocost.planning.loss_model import LossModel, ModelSize
-from isocost.planning.overheads import Gap, Overheads, estimate_overheads, fitted_gap, large_job_gap
+from isocost.planning.overheads import (
+    UNTIMED_MIXTURE_SHORTFALL,
+    Gap,
+    Overheads,
+    estimate_overheads,
+    fitted_gap,
+    large_job_gap,
+)
 from isocost.planning.phases import PhaseRequest, later_seconds
 from isocost.planning.request import Architecture, Request
 from isocost.shapes.arrays import FloatArray, Numbers, ShapeArrays, take, take_shapes
@@ -137,15 +145,18 @@ class Cluster:
     def estimate_overheads(self, params: Numbers, gpus: Numbers) -> Overheads:
         return estimate_overheads(params, gpus, self.gpu, self.spot_node_hours)
 
-    def gap(self, params: Numbers, gpus: Numbers) -> Gap:
+    def gap(self, params: Numbers, gpus: Numbers, is_mixture: Numbers) -> Gap:
         """That of a large job. Projects on GPUs say nothing of a CPU, which gets none of theirs."""
         on_cpu = self.gpu.family == "cpu"
-        return large_job_gap(
+        gap = large_job_gap(
             estimate_overheads(params, gpus, self.gpu).slowdown,
             fitted_gap(),
             measured=on_cpu or self.setup.is_calibrated,
             goodput=self.goodput or (1.0 if on_cpu else None),
         )
+        own = self.setup.profile.mixtures if self.setup.profile and self.setup.is_calibrated else {}
+        is_timed = on_cpu or self.setup.runtime.traits.measured_as in fitted().mixtures | own
+        return replace(gap, untimed=is_mixture * (0.0 if is_timed else UNTIMED_MIXTURE_SHORTFALL))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +183,7 @@ class Candidates:
     lost_time: Numbers
     lost_time_sd: Numbers
     stated_lost_time: Numbers
+    untimed: Numbers
 
     @property
     def tokens_per_hour(self) -> Numbers:
@@ -203,6 +215,8 @@ class SearchSpace:
     """Whether a model that cannot serve the traffic is ruled out even with nothing to serve."""
     layout: GivenLayout = field(default_factory=dict)
     later_phases: Sequence[PhaseRequest] = ()
+    max_sparsity: float | None = None
+    """The user's limit, which `shapes` are already within."""
     holds_reserve: bool = False
     """If not, the uncertainty of a candidate's speed is not worked out."""
 
@@ -229,9 +243,10 @@ class SearchSpace:
         if not self.named:
             return self
         first = self.shapes[0]
+        shapes = shape_lattice(self.loss_model, {"vocab": first.vocab, "tied": first.tied})
         return replace(
             self,
-            shapes=shape_lattice(self.loss_model, {"vocab": first.vocab, "tied": first.tied}),
+            shapes=shapes.within_sparsity(self.max_sparsity),
             named=False,
             layout={},
             later_phases=[replace(it, layout={}, global_batch=None) for it in self.later_phases],
@@ -433,7 +448,7 @@ class SearchSpace:
             start_up_hours=overheads.start_up_hours * (1 + len(self.later_phases)),
             slowdown=overheads.slowdown,
             dollars_per_hour=gpus * chosen.price,
-            **vars(chosen.gap(params, gpus)),
+            **vars(chosen.gap(params, gpus, self.is_mixture[shape])),
         )
 
     def candidates(

@@ -18,8 +18,14 @@ _USUAL_EFFICIENCY = 0.8
 _LEAST_EFFICIENCY = 0.02
 # In log efficiency, with distances in doublings.
 _MARGIN, _MARGIN_PER_DISTANCE, _LOCALITY = 0.015, 0.02, 0.2
-# Of weights, gradients and optimizer state: in 16 bits throughout, and in mixed precision.
-_FEWEST_BYTES_PER_PARAM, _USUAL_BYTES_PER_PARAM = 6, 18
+# Weights, gradients and optimizer state take 6 bytes at the very least, and 16 to 18 as a rule.
+_BYTES_PER_PARAM, _SHARES_OF_SPEED = (6, 15, 20), (0, 0.1, 1)
+
+
+def _bytes_per_param(space: SearchSpace, cluster: int, shape: Numbers, gpus: Numbers) -> FloatArray:
+    """The memory of all the GPUs, shared out."""
+    usable = usable_gb(space.clusters[cluster].gpu) * BYTES_PER_GB
+    return np.asarray(gpus * usable / space.params[shape])
 
 
 def _coordinates(space: SearchSpace, shape: Numbers, gpus: Numbers, batch: Numbers) -> FloatArray:
@@ -59,11 +65,11 @@ def hopeful_speeds(
 ) -> FloatArray:
     """Tokens a second. `priced` are on the same cluster. With no `batch`, at the fastest one."""
     ideal = gpus * space.ideal_speeds(cluster, shape)
-    memory = gpus * usable_gb(space.clusters[cluster].gpu) * BYTES_PER_GB / space.params[shape]
-    ideal *= memory > _FEWEST_BYTES_PER_PARAM
-    ideal *= np.where(memory > _USUAL_BYTES_PER_PARAM, 1, 0.5)
+    room = _bytes_per_param(space, cluster, shape, gpus)
+    ideal *= np.interp(room, _BYTES_PER_PARAM, _SHARES_OF_SPEED)
     if not priced.tokens_per_s.any():
-        return _USUAL_EFFICIENCY * ideal
+        failed = _bytes_per_param(space, cluster, priced.shape, priced.gpus).max(initial=0)
+        return _USUAL_EFFICIENCY * ideal * (room > failed)
     reached = priced.tokens_per_s / priced.gpus / space.ideal_speeds(cluster, priced.shape)
     known_batch = None if batch is None else priced.global_batch
     log_efficiency = _log_efficiencies(

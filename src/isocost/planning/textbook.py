@@ -132,6 +132,8 @@ def flops_against_sparsity(
 
 
 def textbook_plan(loss_model: LossModel, request: Request) -> Plan:
+    allowed = min(loss_model.textbook_sparsity, request.max_sparsity or np.inf)
+    loss_model = replace(loss_model, textbook_sparsity=allowed)
     run, _ = with_reserve(request, lambda aimed: (_best_run_within_corpus(loss_model, aimed), None))
     params, flops = run.size.params, textbook_flops(run.size.params, run.tokens)
     curve = iso_loss_curve(loss_model, request, params, run.loss.value)

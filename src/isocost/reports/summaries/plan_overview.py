@@ -20,6 +20,7 @@ from isocost.errors import Diagnostic, IsocostError
 from isocost.estimate import Estimate, Quote, quote_count, quote_dollars, quote_hours, quote_loss
 from isocost.laws.law import Law
 from isocost.laws.published import PUBLISHED
+from isocost.laws.variables import SPARSITY
 from isocost.messages import flag
 from isocost.planning.exports.folder import TRAINERS
 from isocost.planning.exports.launch import PricedRun
@@ -52,6 +53,8 @@ _WHAT_IF = 0.1
 _NOTABLE_CHANCE = 0.2
 _NOTABLE_SAVING = 0.02
 _AT_THE_CAP = 0.95
+_NEXT_SPARSITY = 1.35
+"""From one count of experts that is searched to the next."""
 _FAR_BEYOND_RUNS = 10
 """Times the compute of the largest run, past which more runs are the next step."""
 
@@ -236,15 +239,32 @@ def shape_in_brief(shape: Shape) -> str:
     return f"{shape.width} wide, {shape.layers} layers{experts}"
 
 
+def _experts(plan: PricedPlan) -> str:
+    shape, request = plan.shape, plan.request
+    shared = ", with a shared one" if shape.shared_ffn else ""
+    words = f"{shape.top_k} of {shape.experts}{shared}; 1 parameter in {_two_digits(plan.sparsity)} is active"
+    if plan.best_for_same_loss is not None or not isinstance(plan.law, Law):
+        return words
+    most = request.most_sparsity(plan.law)
+    if not most / _NEXT_SPARSITY < plan.sparsity <= most:
+        return words
+    limit = flag("max_sparsity") if most == request.max_sparsity else "the evidence"
+    return f"{words}, as sparse as {limit} allows"
+
+
 def _priced_rows(plan: PricedPlan) -> Iterator[Row]:
     shape, request = plan.shape, plan.request
     length = "" if request.checkpoint else f", {_length(plan)}"
-    yield "model", f"{shape_in_brief(shape)}, context {plan.context:,}{length}"
+    yield "model", f"{shape.width} wide, {shape.layers} layers, context {plan.context:,}{length}"
+    if shape.experts > 1:
+        yield "experts", _experts(plan)
     if plan.loss is not None:
         yield "loss", f"on {_corpus(plan)}, {_law(plan)}"
     at_hand = request.most_gpus or 0
     spare = f" of the {at_hand:,} at hand" if at_hand > plan.gpus else ""
     splits = plan.layout.describe().partition(",")[0]
+    if plan.layout.ep > 1:
+        splits += f", experts over {plan.layout.ep}"
     yield "GPUs", f"{plan.gpus:,}{spare}, on {plan.stack}: {splits}"
     late = ""
     if request.deadline_hours is not None and plan.chance_of_deadline is not None:
@@ -266,7 +286,7 @@ def _best_model(plan: PricedPlan, best: BestModel) -> str:
     if plan.best_for_same_loss is None:
         return f"{run}: loss {quote_loss(best.loss).value} for {about(plan, best.cost.value)}"
     saved = 1 - best.cost.value / plan.cost.value
-    change = f"{saved:.0%} less" if saved > 0 else f"{-saved:.0%} more"
+    change = _less_or_more(saved)
     return f"{run}: this loss for {change if abs(saved) >= _NOTABLE_SAVING else 'about as much'}"
 
 
@@ -274,17 +294,14 @@ def quoted_saving(plan: PricedPlan) -> str | None:
     saving = plan.moe_saving
     if saving is None:
         return None
-    if saving.value >= 0:
-        return (
-            f"the mixture costs {saving.format(_percent)} less than the dense model for this loss"
-        )
-    ends = (None if end is None else -end for end in (saving.high, saving.low))
-    extra = Estimate(-saving.value, *ends).format("{:.0%}".format)
-    return f"none: the mixture costs {extra} more than the dense model for this loss"
+    words = f"the mixture costs {_less_or_more(saving.value)} than the dense model for this loss"
+    if saving.low is None or saving.high is None:
+        return words
+    return f"{words} ({_less_or_more(saving.low)} to {_less_or_more(saving.high)})"
 
 
-def _percent(share: float) -> str:
-    return f"{min(share, 0.99):.0%}"
+def _less_or_more(saved: float) -> str:
+    return f"{min(saved, 0.99):.0%} less" if saved >= 0 else f"{-saved:,.0%} more"
 
 
 def _architecture_rows(plan: PricedPlan) -> Iterator[Row]:
@@ -390,7 +407,7 @@ def _regret(plan: PricedPlan) -> Risk:
     wasted = _most_regret(plan) * (plan.request.budget or plan.cost.value)
     return Risk(
         wasted,
-        f"Another model may be better: this {_could_waste(plan)} ({about(plan, wasted)}).",
+        f"The best size is uncertain: this one {_could_waste(plan)} ({about(plan, wasted)}).",
     )
 
 
@@ -404,7 +421,21 @@ def _slower(plan: PricedPlan) -> Risk:
     return Risk(dearer, f"Speed and lost time {cause}: it could {effect}.")
 
 
+def _smaller_gain(plan: PricedPlan, law: Law) -> Risk:
+    run = {"params": plan.active_params, "tokens": plan.tokens, SPARSITY: plan.sparsity}
+    (gain,) = law.expert_effect.multipliers({name: np.array([it]) for name, it in run.items()})
+    dearer = plan.training_cost.value * (gain.value / (gain.low or gain.value) - 1)
+    source = "the law's" if law.has_seen_mixtures else "others'"
+    more = about(plan, dearer)
+    return Risk(
+        dearer,
+        f"The gain from experts is from {source} smaller runs: this loss could cost {more} more.",
+    )
+
+
 def _priced_risks(plan: PricedPlan) -> Iterator[Risk]:
+    if plan.sparsity > 1 and plan.moe_saving and plan.moe_saving.low and isinstance(plan.law, Law):
+        yield _smaller_gain(plan, plan.law)
     if missed := _missed_target(plan):
         yield Risk(_above(plan.cost), missed)
     yield _slower(plan)
