@@ -10,7 +10,7 @@ import pytest
 import isocost
 from isocost.config.run_config import Data, Mup, Optimizer, Phase, Schedule
 from isocost.config.run_file import read_run_file
-from isocost.laws.recipe import RECIPE_COLUMN, Blocks, Recipe
+from isocost.laws.recipe import RECIPE_COLUMN, Blocks, ExpertSplit, Recipe
 from isocost.shapes.shape import make_shape
 
 RECIPE = Recipe(
@@ -150,3 +150,12 @@ def test_runs_of_two_recipes_or_of_none_are_pointed_out():
 def test_a_damaged_recipe_is_refused_by_its_row(cell):
     with pytest.raises(isocost.InputError, match="isocost_recipe of row"):
         isocost.fit(table().assign(**{RECIPE_COLUMN: cell}), form="chinchilla", resamples=0)
+
+
+def test_mixtures_are_split_as_the_studys_were(law):
+    split = ExpertSplit(top_k=2, shared_experts=1)
+    recipe = replace(RECIPE, blocks=replace(RECIPE.blocks, expert_split=split))
+    plan = isocost.plan(law=replace(law, recipe=recipe), budget=500, architecture="moe")
+    dense = make_shape(plan.shape.width, plan.shape.layers, head_dim=64, qk_norm=True, vocab=32_768)
+    assert plan.shape == split.mixture(dense, plan.shape.experts)
+    assert "run_departs_from_recipe" not in codes(plan)

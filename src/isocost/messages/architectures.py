@@ -37,8 +37,8 @@ def sizes_suit_no_mixture(sizes: Mapping[str, int]) -> str:
 @input_error
 def sparsity_below_one(sparsity: float) -> str:
     return (
-        f"{option('max_sparsity')} is total over active parameters, which is at least 1. For one in "
-        f"{1 / sparsity:.3g} active, give {option('max_sparsity', round(1 / sparsity))}."
+        f"{option('max_sparsity')} is total over active parameters, which is at least 1. For one "
+        f"in {1 / sparsity:.3g} active, give {option('max_sparsity', round(1 / sparsity))}."
     )
 
 

@@ -37,7 +37,7 @@ class Architectures:
     """Over every shape, also where the plan's were named."""
     best: Runs
     same_loss: Runs
-    """The cheapest for the plan's loss."""
+    """The cheapest for the plan's loss. If one cannot get there in time, neither has a deadline."""
     loss: float
     request: Request
     """The user's."""
@@ -126,9 +126,10 @@ def compare_architectures(
     best = own if rival is None else own | {other: rival}
     if request.goal == "cost" and request.flops is None:
         return Architectures(search, best, best, loss, request)
-    same_loss = replace(same_loss, architecture=other)
-    # Where the plan's loss is all that its GPUs reach in time, the other may take longer.
-    endless, spends_all = replace(same_loss, deadline_hours=ENDLESS_HOURS), request.goal == "loss"
-    runs = {} if spends_all and request.most_gpus else _cheapest(search, same_loss)
-    runs = own | (runs or (_cheapest(search, endless) if spends_all else {}))
+    is_behind = request.flops is None and (rival is None or rival.loss[0] > loss)
+    is_too_slow = request.owns_gpus and is_behind
+    runs = own | ({} if is_too_slow else _cheapest(search, replace(same_loss, architecture=other)))
+    if other not in runs and rival is not None:
+        endless = replace(same_loss, deadline_hours=ENDLESS_HOURS, architecture="any")
+        runs = own | _cheapest(search, endless)
     return Architectures(search, best if request.flops is None else runs, runs, loss, request)

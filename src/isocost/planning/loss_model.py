@@ -231,24 +231,12 @@ class LossSamples:
 
     def tokens_to_reach(self, loss: float, sources: tuple[str, ...] = SOURCES) -> FloatArray:
         """In each draw; infinite where this model would never get there."""
-        return self.tokens * _first_stretch(self._stretched.summed(sources) - loss)
-
-    def compute_to_reach(self, losses: FloatArray) -> FloatArray:
-        """Over this run's, for each draw's own loss, if parameters and tokens grew alike."""
-        growth = np.exp(_LOG_STRETCHES / 2)
-        tokens = self.loss_model.basis(self.size, self.tokens, self.batch_tokens).tokens
-        size = replace(self.size, params=self.size.params * growth)
-        grown = replace(self, size=size, batch_tokens=None).draws(np.multiply(tokens, growth))
-        return _first_stretch(grown - losses[:, None])
-
-
-def _first_stretch(gaps: FloatArray) -> FloatArray:
-    """Where each row of (draws, `_LOG_STRETCHES`) falls to zero; infinite where it never does."""
-    after = np.maximum((gaps <= 0).argmax(axis=1), 1)
-    above, below = (gaps[np.arange(len(gaps)), column] for column in (after - 1, after))
-    share = np.clip(above / np.maximum(above - below, 1e-12), 0, 1)
-    stretch = np.interp(after - 1 + share, np.arange(len(_LOG_STRETCHES)), _LOG_STRETCHES)
-    return np.where((gaps <= 0).any(axis=1), np.exp(stretch), np.inf)
+        gaps = self._stretched.summed(sources) - loss
+        after = np.maximum((gaps <= 0).argmax(axis=1), 1)
+        above, below = (gaps[np.arange(len(gaps)), column] for column in (after - 1, after))
+        share = np.clip(above / np.maximum(above - below, 1e-12), 0, 1)
+        stretch = np.interp(after - 1 + share, np.arange(len(_LOG_STRETCHES)), _LOG_STRETCHES)
+        return np.where((gaps <= 0).any(axis=1), self.tokens * np.exp(stretch), np.inf)
 
 
 def _log_normal(log_sd: float, tokens: Numbers, source: str) -> FloatArray:

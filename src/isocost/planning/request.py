@@ -71,7 +71,7 @@ class TextbookGoalOptions(TypedDict, total=False):
     max_params: Annotated[Quantity | None, "The most parameters, those of every expert included."]
     max_sparsity: Annotated[
         Quantity | None,
-        "The most total parameters for each active one. Default: as far as the law's evidence goes.",
+        "The most parameters in all for each active one. Default: where the law's evidence ends.",
     ]
     confidence: Annotated[
         Quantity | None, "Hold back a reserve, to meet each limit with this chance, such as 0.9."

@@ -229,7 +229,8 @@ class PricedPlan(Plan):
     best_moe: BestModel | None = None
     """Each answers the request; or, where that fixed the model or the FLOPs, reaches its loss."""
     moe_saving: Estimate | None = None
-    """1 − the best mixture's cost over the best dense model's, both for the plan's loss."""
+    """1 − the best mixture's cost over the best dense model's, both for the plan's loss. If one
+    cannot get there in time, both are priced with no deadline."""
 
     shape: Shape
     context: int

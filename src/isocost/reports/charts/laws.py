@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from isocost.laws.expert_fit import largest_mixture, of_one_sparsity
 from isocost.laws.experts import BORROWED_EXPERTS
@@ -69,7 +70,7 @@ _LANDMARKS = {
 }
 _SAMPLES = 60
 _BAND_SAMPLES = 5
-_CONTOURS = 5
+_CONTOURS, _CONTOURS_APART = 5, 0.01
 _ENDLESS_PARAMS = 1e20
 _MOST_BUDGETS = 10
 _MINIMUM = replace(CHOSEN, size=80)
@@ -84,10 +85,24 @@ class Runs:
     params: FloatArray
     tokens: FloatArray
     loss: FloatArray
+    unique_tokens: float | None = None
+    sparsity: float | None = None
+    """With `unique_tokens`, a plan's. The law is drawn for runs like it."""
 
     @property
     def flops(self) -> FloatArray:
         return textbook_flops(self.params, self.tokens)
+
+    def alike(self, params: ArrayLike, tokens: ArrayLike, *, fresh: bool = True) -> Points:
+        """Other runs of this sparsity, on fresh tokens or on this corpus."""
+        unique_tokens = None if fresh else self.unique_tokens
+        return Points(params, tokens, unique_tokens, expert_sparsity=self.sparsity)
+
+    @property
+    def caption(self) -> str:
+        if (self.sparsity or 1) == 1:
+            return ""
+        return " Sizes are active parameters, and each law is drawn at this plan's sparsity."
 
 
 def named_apart(*laws: AnyLaw) -> list[AnyLaw]:
@@ -108,10 +123,13 @@ def _can_be_drawn(law: AnyLaw) -> bool:
     return law.family is not None and law.family.usual_shape is not None
 
 
-def _best_runs(law: AnyLaw, flops: FloatArray) -> Runs:
+def _best_runs(law: AnyLaw, flops: FloatArray, sparsity: float | None = None) -> Runs:
     of_loss = law.frontier if isinstance(law, Allocator) else law
-    params = law.params_for_flops(flops) if isinstance(law, Allocator) else best_sizes(law, flops)
-    points = on_budget(params, flops)
+    if isinstance(law, Allocator):
+        params = law.params_for_flops(flops)
+    else:
+        params = best_sizes(law, flops, sparsity=sparsity)
+    points = on_budget(params, flops, sparsity=sparsity)
     loss = of_loss.loss(points) if of_loss else np.full_like(flops, np.nan)
     return Runs(params, np.asarray(points.tokens), loss)
 
@@ -130,13 +148,13 @@ def _styles(laws: Sequence[AnyLaw]) -> Iterator[Style]:
 
 
 def _paths(
-    laws: Sequence[AnyLaw], least: float, most: float
+    laws: Sequence[AnyLaw], least: float, most: float, sparsity: float | None = None
 ) -> Iterator[tuple[AnyLaw, Style, Runs]]:
     """The best runs of each law over a range of compute."""
     flops = np.geomspace(least, most, _SAMPLES if least < most else 1)
     for law, style in zip(laws, _styles(laws), strict=True):
         if _can_be_drawn(law) and (isinstance(law, Allocator) or law.unknown_best_size is None):
-            yield law, style, _best_runs(law, flops)
+            yield law, style, _best_runs(law, flops, sparsity)
 
 
 def _marked(x: FloatArray, y: FloatArray, *, planned: bool) -> Dots:
@@ -154,15 +172,22 @@ def _compute_range(law: AnyLaw, runs: Runs) -> tuple[float, float]:
 
 def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart | None:
     least, most = _compute_range(laws[0], runs)
-    paths, budgets = list(_paths(laws, least, most)), np.geomspace(least, most, _BAND_SAMPLES)
+    paths, budgets = (
+        list(_paths(laws, least, most, runs.sparsity)),
+        np.geomspace(least, most, _BAND_SAMPLES),
+    )
     if not paths:
         return None
     first, first_style, _ = paths[0]
-    sizes = np.array(ends([best_size(first, flops) for flops in budgets])[1:])
+    sizes = np.array(
+        ends([best_size(first, flops, sparsity=runs.sparsity) for flops in budgets])[1:]
+    )
     interval = Runs(sizes, np.asarray(on_budget(sizes, budgets).tokens), np.empty(0))
     asked = runs.flops.max()
     left_out = [law.name for law in laws if all(law is not each for each, _, _ in paths)]
-    at_plan = {law.name: run for law, _, run in _paths(laws, asked, asked) if planned}
+    at_plan = {
+        law.name: run for law, _, run in _paths(laws, asked, asked, runs.sparsity) if planned
+    }
 
     def view(axis: Axis, quantity: str) -> Plot:
         value = attrgetter(quantity)
@@ -188,7 +213,8 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
         "Each line is one law's run of lowest loss for that compute, counted as 6ND, with fresh "
         "data and nothing served. A band is a 90% range. Laws may count parameters differently."
         + (" The legend has each at this plan's compute." if len(at_plan) > 1 else "")
-        + "".join(f" {name} is left out: it cannot tell a best size alone." for name in left_out),
+        + "".join(f" {name} is left out: it cannot tell a best size alone." for name in left_out)
+        + runs.caption,
         {
             "parameters": view(PARAMS, "params"),
             "tokens": view(TOKENS, "tokens"),
@@ -197,7 +223,7 @@ def best_size_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
 
 
 def ratio_chart(laws: Sequence[AnyLaw], runs: Runs) -> Chart:
-    paths = _paths(laws, *_compute_range(laws[0], runs))
+    paths = _paths(laws, *_compute_range(laws[0], runs), runs.sparsity)
     layers = [Line(it.flops, it.tokens / it.params, style=s, name=law.name) for law, s, it in paths]
     plan = _marked(runs.flops, runs.tokens / runs.params, planned=True)
     return Chart.of(
@@ -212,10 +238,10 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
     law = laws[0]
     if isinstance(law, Allocator) or not _can_be_drawn(law):
         return None
-    paths = list(_paths(laws, *_compute_range(law, runs)))
+    paths = list(_paths(laws, *_compute_range(law, runs), runs.sparsity))
     floor = f"the floor of {law.floor:.3f}" if len(laws) == 1 else "each law's floor"
     best = next((path for each, _, path in paths if each is law), None)
-    interval = ends(law.predict(Points(best.params, best.tokens)))[1:] if best else ()
+    interval = ends(law.predict(runs.alike(best.params, best.tokens)))[1:] if best else ()
 
     def view(axis: Axis, quantity: str) -> Plot:
         along = attrgetter(quantity)
@@ -234,7 +260,14 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
             x = np.geomspace(along(best or runs).min(), along(best or runs).max(), _SAMPLES)
             endless = Points.of({"params": _ENDLESS_PARAMS, "tokens": MOST_TOKENS, quantity: x})
             name = f"with endless {'tokens' if quantity == 'params' else 'parameters'}"
-            layers.append(Line(x, law.loss(endless) - law.floor, style=GUIDE, name=name))
+            layers.append(
+                Line(
+                    x,
+                    law.loss(replace(endless, expert_sparsity=runs.sparsity)) - law.floor,
+                    style=GUIDE,
+                    name=name,
+                )
+            )
         marks = _marked(along(runs), runs.loss - law.floor, planned=planned)
         return Plot(axis, replace(LOSS, title=f"Loss above {floor}", log=True), [*layers, marks])
 
@@ -243,7 +276,9 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
         "How the loss falls with scale",
         "A power law is straight on these axes. A law's line follows its best run for each budget, "
         f"and a band is the 90% range for a new one. The law {law.name} was fitted on "
-        f"{law.fitted_range.describe()}.",
+        f"{law.fitted_range.describe()}."
+        + ("" if runs.unique_tokens is None else " The lines are for fresh tokens.")
+        + runs.caption,
         {
             "compute": view(FLOPS, "flops"),
             "parameters": view(PARAMS, "params"),
@@ -252,17 +287,22 @@ def power_law_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Cha
     )
 
 
-def _contours(law: AnyLaw, sizes: FloatArray, flops: FloatArray) -> Iterator[Line]:
-    """Round losses, about as far apart as the lines of equal compute."""
+def _contours(
+    law: AnyLaw, sizes: FloatArray, flops: FloatArray, runs: Runs, *, planned: bool
+) -> Iterator[Line]:
+    """Round losses, about as far apart as the lines of equal compute, and a plan's own."""
     if isinstance(law, Allocator) or not _can_be_drawn(law):
         return
-    losses = np.unique(_best_runs(law, flops).loss.round(2))
-    tokens = law.tokens_for_loss(losses[:, None], Points(sizes, 1.0))
+    best = _best_runs(law, flops, runs.sparsity)
+    losses = np.unique(law.loss(runs.alike(best.params, best.tokens, fresh=False)).round(2))
+    if planned and np.isfinite(runs.loss).all():
+        losses = np.r_[losses[np.abs(losses / runs.loss - 1) > _CONTOURS_APART], runs.loss]
+    tokens = law.tokens_for_loss(losses[:, None], runs.alike(sizes, 1.0, fresh=False))
     tokens = tokens.clip(max=MOST_TOKENS)
     style = Style(SKY, width=1.25)
     for loss, row in zip(losses, tokens, strict=True):
         # Backwards, so that the label is at the top, where the curves are far apart.
-        yield Line(sizes[::-1], row[::-1], style=style, name="equal loss", label=f"{loss:g}")
+        yield Line(sizes[::-1], row[::-1], style=style, name="equal loss", label=f"{loss:.2f}")
 
 
 def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bool) -> Plot:
@@ -273,7 +313,7 @@ def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bo
     least, most = textbook_flops(x, y)
     budgets = np.geomspace(least, most, _CONTOURS + 2)[1:-1]
     sizes = np.geomspace(x[0], x[1], 2 * _SAMPLES)
-    layers: list[Layer] = [*_contours(laws[0], sizes, budgets)]
+    layers: list[Layer] = [*_contours(laws[0], sizes, budgets, runs, planned=planned)]
     for flops in np.unique(10 ** np.log10(budgets).round())[::2]:
         equal = on_budget(sizes, flops).tokens
         label = format_scientific(flops)
@@ -281,8 +321,10 @@ def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bo
     [(_, _, twenty)] = _paths([PUBLISHED["rule-of-20"]], least, most)
     dotted = replace(GUIDE, dash=DOTTED, width=1.5)
     layers.append(Line(twenty.params, twenty.tokens, style=dotted, name="20 tokens a parameter"))
-    for law, style, path in _paths(laws, least, most):
-        layers.append(Line(path.params, path.tokens, style=style, name=f"best by {law.name}"))
+    fresh = "" if runs.unique_tokens is None else ", on fresh tokens"
+    for law, style, path in _paths(laws, least, most, runs.sparsity):
+        name = f"best by {law.name}{fresh}"
+        layers.append(Line(path.params, path.tokens, style=style, name=name))
     across, up = (replace(axis, low=it[0], high=it[1]) for axis, it in ((PARAMS, x), (TOKENS, y)))
     return Plot(across, up, [*layers, *marks], height=300)
 
@@ -298,7 +340,9 @@ def plane_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart:
         "plane",
         "Loss over size and tokens",
         "The best run for a budget is where its line of equal FLOPs just touches a curve of equal "
-        "loss. The known models mark scale only: they were trained on other data.",
+        "loss. The known models mark scale only: they were trained on other data."
+        + ("" if runs.unique_tokens is None else " The curves allow for repeating your corpus.")
+        + runs.caption,
         views,
     )
 

@@ -64,7 +64,9 @@ _COST = Axis("Cost", DOLLARS)
 def plan_charts(plan: Plan, overlay: Sequence[laws.AnyLaw] = ()) -> Iterator[Chart | Figure | None]:
     yield from _figures(plan)
     loss = plan.loss.value if plan.loss else np.nan
-    run = laws.Runs(*np.array([[plan.active_params], [plan.tokens], [loss]]))
+    so_far = plan.request.checkpoint.tokens or 0 if plan.request.checkpoint else 0
+    params, tokens, losses = np.array([[plan.active_params], [so_far + plan.tokens], [loss]])
+    run = laws.Runs(params, tokens, losses, plan.request.unique_tokens, plan.sparsity)
     drawn = laws.named_apart(plan.law, *overlay)
     if overlay:
         yield laws.best_size_chart(drawn, run, planned=True)

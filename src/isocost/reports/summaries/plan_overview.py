@@ -241,15 +241,17 @@ def shape_in_brief(shape: Shape) -> str:
 
 def _experts(plan: PricedPlan) -> str:
     shape, request = plan.shape, plan.request
-    shared = ", with a shared one" if shape.shared_ffn else ""
-    words = f"{shape.top_k} of {shape.experts}{shared}; 1 parameter in {_two_digits(plan.sparsity)} is active"
+    shared = f", and shared ones {shape.shared_ffn} wide" if shape.shared_ffn else ""
+    if shape.shared_ffn == shape.ffn:
+        shared = " and 1 shared"
+    words = f"{shape.top_k} of {shape.experts}{shared}; {_two_digits(plan.sparsity)}× sparse"
     if plan.best_for_same_loss is not None or not isinstance(plan.law, Law):
         return words
     most = request.most_sparsity(plan.law)
     if not most / _NEXT_SPARSITY < plan.sparsity <= most:
         return words
     limit = flag("max_sparsity") if most == request.max_sparsity else "the evidence"
-    return f"{words}, as sparse as {limit} allows"
+    return f"{words}, near the most that {limit} allows"
 
 
 def _priced_rows(plan: PricedPlan) -> Iterator[Row]:
@@ -294,10 +296,16 @@ def quoted_saving(plan: PricedPlan) -> str | None:
     saving = plan.moe_saving
     if saving is None:
         return None
-    words = f"the mixture costs {_less_or_more(saving.value)} than the dense model for this loss"
+    cheaper, dearer = "mixture", "dense model"
+    if saving.value < 0:
+        cheaper, dearer = dearer, cheaper
+        low, high = (it and it / (it - 1) for it in (saving.high, saving.low))
+        saving = Estimate(saving.value / (saving.value - 1), low, high)
+    words = f"the {cheaper} costs {_less_or_more(saving.value)} than the {dearer} for this loss"
     if saving.low is None or saving.high is None:
         return words
-    return f"{words} ({_less_or_more(saving.low)} to {_less_or_more(saving.high)})"
+    interval = f"{_less_or_more(saving.low)} to {_less_or_more(saving.high)}"
+    return f"{words} ({interval if saving.low < 0 else interval.replace(' less', '')})"
 
 
 def _less_or_more(saved: float) -> str:
