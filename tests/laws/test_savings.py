@@ -84,9 +84,10 @@ def test_the_left_out_size_of_real_optimizers_is_held(data):
         assert saving.multiplier.high < 1.5 * saving.multiplier.low
 
 
-def test_a_compute_to_compare_at_needs_groups(cli):
+def test_a_compute_to_compare_at_needs_groups_and_sense(cli, pair):
     assert cli("fit example:ladder --at-flops 1e24").refused("--at-flops", "--by")
-    assert cli("fit example:ladder --by seed --at-flops 24").refused("such as 1e24")
+    with pytest.raises(isocost.InputError, match="such as 1e24"):
+        isocost.fit(pair(), at_flops=24, **QUICK)
 
 
 def test_muon_saves_less_with_size_and_less_surely():

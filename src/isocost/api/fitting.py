@@ -40,7 +40,6 @@ MOST_RESAMPLES = 100_000
 _FEWEST = {"params": 1000, "tokens": 10_000, "unique_tokens": 10_000, "flops": 1e8}
 _WEIGHTS_PER_SQUARED_WIDTH = (1, 120)
 """The fewest and the most that one layer could plausibly hold."""
-_MOST_FLOPS = 1e30
 _LARGEST_VOCAB = 300_000
 
 Quantities = Quantity | Iterable[Quantity]
@@ -80,8 +79,6 @@ def fit(
     refits = None if resamples is None else _parse_resamples(resamples)
     if by is not None:
         flops = parse_optional(at_flops, option("at_flops"))
-        if flops and not _FEWEST["flops"] <= flops <= _MOST_FLOPS:
-            raise saving_messages.compared_too_far(flops, _FEWEST["flops"], _MOST_FLOPS)
         table, column = load_runs(runs, keep=[by], **options), kept_names([by])[0]
         result = analyse_groups(table, column, baseline, form, counting, refits, flops)
     elif unused := without_none({"baseline": baseline, "at_flops": at_flops}):

@@ -62,6 +62,7 @@ from isocost.laws.variables import Counting, FittedRange, Sample, span
 from isocost.messages import laws as messages
 from isocost.messages import unknown_name
 from isocost.messages.experts import sizes_are_active
+from isocost.messages.savings import compared_too_far
 from isocost.runs.run_table import RunTable
 from isocost.shapes.shape import textbook_flops
 
@@ -75,6 +76,8 @@ _NOTABLE_RESIDUAL = 0.03
 _OVERFITTING_TRIED = (1.0, 0.0, 0.5, 2.0)
 
 MOST_GROUPS = 50
+_COMPARED_BELOW, _MOST_COMPARED = 100, 1e30
+"""Groups are compared from this factor below the least compute, up to so many FLOPs."""
 
 
 def fit_law(
@@ -353,6 +356,9 @@ def analyse_groups(
                 laws[name] = _group_law(result, audit)
         except IsocostError as error:
             raise type(error)(messages.group_refused(column, name, error.diagnostic)) from error
+    least = result.law.fitted_range.flops[0] / _COMPARED_BELOW
+    if at_flops and not least <= at_flops <= _MOST_COMPARED:
+        raise compared_too_far(at_flops, least, _MOST_COMPARED)
     savings = [
         compute_saving(name, law, baseline, result.law, len(audits[name].runs), at_flops)
         for name, law in laws.items()
