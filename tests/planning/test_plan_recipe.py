@@ -159,3 +159,13 @@ def test_mixtures_are_split_as_the_studys_were(law):
     dense = make_shape(plan.shape.width, plan.shape.layers, head_dim=64, qk_norm=True, vocab=32_768)
     assert plan.shape == split.mixture(dense, plan.shape.experts)
     assert "run_departs_from_recipe" not in codes(plan)
+
+
+def test_the_shipped_ladder_plans_the_shipped_check():
+    (check,) = isocost.read_runs("example:check").runs
+    plan = isocost.plan("example:ladder", model="96x3", tokens=check.tokens, gpu="cpu", price=1)
+    assert plan.params == check.params
+    assert (plan.training.learning_rate, plan.training.batch_tokens) == (0.0267, 4096)
+    assert plan.loss.low < check.loss < plan.loss.high
+    assert plan.loss_basis["params"] == pytest.approx(plan.params, rel=0.01)
+    assert not plan.warnings

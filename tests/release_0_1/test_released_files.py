@@ -83,7 +83,10 @@ def repeat(cli):
 
 @pytest.mark.parametrize("question", ANSWERS["files"], ids=str)
 def test_the_answer_is_the_released_one(cli, question):
-    answer, recorded = cli(question, "--json").json, ANSWERS["files"][question]
+    # The run that the release shipped under that name.
+    Path("check.csv").write_text("params,tokens,width,layers\n357120,9125888,96,3")
+    asked = question.replace("example:check", "check.csv")
+    answer, recorded = cli(asked, "--json").json, ANSWERS["files"][question]
     if question.startswith("speed"):
         # A format 1 profile holds nothing of serving or memory, which follow the shipped models.
         recorded = {k: v for k, v in recorded.items() if not re.search(r"\.(serving|memory)", k)}

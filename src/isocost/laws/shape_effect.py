@@ -19,6 +19,8 @@ from isocost.shapes.shape import DEFAULT_VOCAB
 
 RATIOS_WITH_EVIDENCE = (32, 256)
 LARGEST_WITH_EVIDENCE = 2e9
+_FEWEST_BLOCK_PARAMS = 2e7
+"""About those of the smallest Gemstones model. Followed further down, its law rewards width alone."""
 
 # Wide or Deep (manojtumu): final losses of 2048 x 8 and 1024 x 32, with their spread over seeds.
 _STUDY_BLOCK_PARAMS = 398_458_880
@@ -75,7 +77,7 @@ def pooled_gap() -> PooledGap:
 
 def log_params_lost(non_embedding_params: Any, ratio: Any, usual_ratio: Any) -> FloatArray:
     """A model at `ratio` learns like one smaller by this log factor at `usual_ratio`."""
-    step = 0.1
+    step, non_embedding_params = 0.1, np.maximum(non_embedding_params, _FEWEST_BLOCK_PARAMS)
     usual = _gemstones_loss(non_embedding_params, usual_ratio)
     slope = (_gemstones_loss(non_embedding_params * np.exp(-step), usual_ratio) - usual) / step
     gap = pooled_gap()
