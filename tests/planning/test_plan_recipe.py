@@ -72,6 +72,7 @@ def test_the_recipe_goes_from_a_table_through_a_saved_law_to_the_run_file(tmp_pa
     assert (plan.stack, plan.setup.optimizer) == ("isocost", "muon")
     assert plan.loss_basis["tokens"] == plan.tokens
     assert "--optimizer muon" in plan.speed_command
+    assert "the study's: muon at 1.23e-2, with μP" in str(plan)
     assert codes(plan) == ["config_json_lacks_mup"]
     assert json.loads((tmp_path / "out" / "config.json").read_text())["rope_theta"] == 50_000
     assert run.rope_theta == 50_000

@@ -20,7 +20,7 @@ from isocost.shapes.shape import DEFAULT_VOCAB
 RATIOS_WITH_EVIDENCE = (32, 256)
 LARGEST_WITH_EVIDENCE = 2e9
 _FEWEST_BLOCK_PARAMS = 2e7
-"""About those of the smallest Gemstones model. Followed further down, its law rewards width alone."""
+"""About those of the smallest Gemstones model. Below it, their law rewards width alone."""
 
 # Wide or Deep (manojtumu): final losses of 2048 x 8 and 1024 x 32, with their spread over seeds.
 _STUDY_BLOCK_PARAMS = 398_458_880

@@ -154,7 +154,10 @@ def _answer(
     priced = _priced_plan(space, request, rule, without_none(pick(ClusterOptions, options)))
     priced = replace(priced, warnings=(*law.optimizer_warnings(optimizer), *priced.warnings))
     if own_recipe and not recipe:
-        priced = replace(priced, warnings=(recipe_set_aside(), *priced.warnings))
+        note = recipe_set_aside()
+        priced = replace(
+            priced, loss_notes=(note, *priced.loss_notes), warnings=(note, *priced.warnings)
+        )
     folder = options.get("export")
     if folder is None:
         return priced
@@ -509,11 +512,12 @@ def _training_view(config: RunConfig, plan: CostedCandidates) -> TrainingView:
     params, tokens = float(plan.size.tuning_params[0]), float(plan.tokens[0])
     batch_tokens, in_all = phase.batch_tokens, tokens + plan.space.loss_model.tokens_so_far
     recipe = plan.space.loss_model.recipe
+    by_recipe = recipe is not None and recipe.optimizer.name == config.optimizer.name
     extrapolation = lr_law.extrapolation(params, tokens, batch_tokens)
     sources = [messages.planned_learning_rate_source(lr_law.name, lr_law.source, extrapolation)]
     if recipe is None:
         sources.append(messages.planned_warmup_source(WARMUP_SHARE, MOST_WARMUP_STEPS))
-    elif recipe.optimizer.name == config.optimizer.name:
+    elif by_recipe:
         sources = [recipe_source(config, recipe)]
     return TrainingView(
         global_batch=phase.global_batch,
@@ -525,6 +529,7 @@ def _training_view(config: RunConfig, plan: CostedCandidates) -> TrainingView:
         optimizer=config.optimizer.name,
         mup=config.mup,
         schedule=phase.schedule,
+        by_recipe=by_recipe,
         checkpoint_minutes=config.records.checkpoint_minutes,
         sources=tuple(sources),
     )

@@ -142,6 +142,8 @@ class TrainingView:
     optimizer: str
     mup: Mup | None
     schedule: Schedule
+    by_recipe: bool
+    """Whether the optimizer and its learning rate are those of the study behind the law."""
     checkpoint_minutes: float
     sources: tuple[Diagnostic, ...]
 

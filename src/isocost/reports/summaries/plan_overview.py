@@ -33,6 +33,7 @@ from isocost.units import (
     format_dollars,
     format_round_dollars,
     format_scientific,
+    format_scientific,
     leading_place,
     round_parts,
     round_to,
@@ -262,6 +263,9 @@ def _priced_rows(plan: PricedPlan) -> Iterator[Row]:
         yield "experts", _experts(plan)
     if plan.loss is not None:
         yield "loss", f"on {_corpus(plan)}, {_law(plan)}"
+    if (training := plan.training).by_recipe:
+        tuning = f"{training.optimizer} at {format_scientific(training.learning_rate)}"
+        yield "recipe", f"the study's: {tuning}{', with μP' if training.mup else ''}"
     at_hand = request.most_gpus or 0
     spare = f" of the {at_hand:,} at hand" if at_hand > plan.gpus else ""
     splits = plan.layout.describe().partition(",")[0]
