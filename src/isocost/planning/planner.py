@@ -161,7 +161,7 @@ def _answer(
     folder = options.get("export")
     if folder is None:
         return priced
-    return export_plan(priced, folder, recipe, stack_was_named="stack" in asked)
+    return export_plan(priced, folder, stack_was_named="stack" in asked)
 
 
 def _read_law(

@@ -12,7 +12,6 @@ from isocost.config.run_file import run_file_text
 from isocost.config.stacks import DEFAULT_STACK
 from isocost.errors import Diagnostic, NoAnswerError
 from isocost.files import FilePath, all_or_nothing, write_output
-from isocost.laws.recipe import Recipe
 from isocost.messages import exports as messages
 from isocost.messages import unknown_name
 from isocost.messages.prices import no_trainer_for_tpus
@@ -155,21 +154,15 @@ def export(
     return Exported(files, left_out, checkpoints)
 
 
-def export_plan(
-    plan: PricedPlan,
-    folder: FilePath,
-    recipe: Recipe | None = None,
-    *,
-    stack_was_named: bool = False,
-) -> PricedPlan:
+def export_plan(plan: PricedPlan, folder: FilePath, *, stack_was_named: bool = False) -> PricedPlan:
     """Write each trainer's files for the same run, with the layout and price of its own stack.
 
-    `recipe` is the one that the plan follows. A trainer that cannot keep it gets no file.
+    A trainer that cannot keep a study's recipe gets no file.
     """
     config, gpu = plan.config, plan.setup.gpu
     if gpu.family == "tpu":
         raise no_trainer_for_tpus(gpu.name)
-    by_recipe = recipe is not None and recipe.optimizer.name == config.optimizer.name
+    by_recipe = plan.training.by_recipe
     planned = PricedRun(
         config=config, gpu=gpu, step_seconds=plan.speed.step_seconds, by_recipe=by_recipe
     )

@@ -33,7 +33,6 @@ from isocost.units import (
     format_dollars,
     format_round_dollars,
     format_scientific,
-    format_scientific,
     leading_place,
     round_parts,
     round_to,
