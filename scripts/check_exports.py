@@ -179,6 +179,7 @@ def megatron_config(words: list[str], gpus: int) -> Any:
         mock.patch.multiple(moe_utils, **dict.fromkeys(FUSED_PERMUTATIONS, mock.DEFAULT)),
         mock.patch.object(arguments, "get_device_arch_version", return_value=9),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("megatron.core.transformer.transformer_config.is_te_min_version"),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         args = arguments.validate_args(arguments.parse_args())
