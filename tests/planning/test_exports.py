@@ -274,7 +274,7 @@ def test_a_tool_that_cannot_run_the_plan_gets_no_file(tmp_path, changes, left_ou
     ],
 )
 def test_a_config_json_alone_is_no_export(tmp_path, changes, reason):
-    with pytest.raises(NoAnswerError, match=f"No trainer(.*{reason}){{3}}"):
+    with pytest.raises(NoAnswerError, match=f"No trainer.*for each, .*{reason}"):
         export(tmp_path, planned(**changes))
     assert not list(tmp_path.iterdir())
 

@@ -12,11 +12,12 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import isocost
-from isocost.shapes import models, modules
+from isocost.shapes import models
 from isocost.shapes.arrays import stack_shapes
 from isocost.shapes.families import FAMILIES
 from isocost.shapes.models import shape_from_config
 from isocost.shapes.shape import flops_per_token
+from isocost.shapes.traced import reader
 from isocost.training.model import check_buildable
 
 
@@ -217,7 +218,7 @@ def figures(shape):
 
 @pytest.mark.parametrize("name", [name for name in TINY if TINY[name]["model_type"] in FAMILIES])
 def test_a_built_in_reader_agrees_with_the_modules(name):
-    traced = modules.shape_from_modules(TINY[name], TINY[name]["model_type"])
+    traced = reader.shape_from_modules(TINY[name], TINY[name]["model_type"])
     assert figures(shape_from_config(TINY[name])) == figures(traced)
 
 
@@ -232,6 +233,8 @@ def test_a_state_does_not_grow_and_its_speed_is_called_a_guess():
     mamba = shape_from_config({"model_type": "mamba", "num_hidden_layers": 2})
     assert flops_per_token(mamba, 100) == flops_per_token(mamba, 100_000)
     assert (mamba.kv_cache_numbers(100_000), mamba.state_numbers) == (0, 2 * 1536 * (16 + 4))
+    assert isocost.count(mamba).cache.state == mamba.state_numbers
+    assert "is a guess" in isocost.speed(mamba, gpu="h100").warnings[0]
     assert "is a guess" in mamba.speed_warnings[0]
     assert not shape_from_config({"model_type": "gpt_oss"}).speed_warnings
 
@@ -285,6 +288,8 @@ def test_nothing_that_a_config_names_is_loaded(tmp_path, monkeypatch):
         ({"model_type": "falcon", "vocab_size": 10**30}, "vocab_size is"),
         ({"model_type": "falcon", "hidden_size": "big"}, "hidden_size"),
         ({"model_type": "mamba2", "num_hidden_layers": 1, "chunk_size": 10**5}, "100000"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": 10**5 * "M"}, "length of hybrid"),
+        ({"model_type": "doge", "num_hidden_layers": 1, "is_moe": True}, "experts"),
         ({"model_type": "bart"}, "an encoder and a decoder"),
         ({"model_type": "trocr", "decoder_layers": 1}, "never meets"),
         ({"model_type": "jetmoe", "num_hidden_layers": 1}, "experts .* cannot be counted"),
@@ -299,7 +304,7 @@ def test_what_the_modules_cannot_tell_is_refused(settings, phrase):
 
 
 def test_a_slow_build_is_given_up(monkeypatch):
-    monkeypatch.setattr(modules, "_SECONDS", 0)
+    monkeypatch.setattr(reader, "_SECONDS", 0)
     with pytest.raises(isocost.InputError, match="too long"):
         shape_from_config({"model_type": "phi"})
 

@@ -41,6 +41,8 @@ class RowSpeed(Speed):
 class ModelSpeed(Speed):
     name: str
     shape: Shape
+    params: int
+    active_params: int
     alternatives: tuple[Speed, ...]
     """The next fastest layouts that fit."""
     dollars_per_billion_tokens: float | None
@@ -113,6 +115,8 @@ def _with_costs(
         **vars(best),
         name=name,
         shape=shape,
+        params=shape.total_params,
+        active_params=shape.active_params,
         alternatives=tuple(ranked[1:]),
         dollars_per_billion_tokens=dollars,
         serving=serving,

@@ -91,6 +91,8 @@ class ServedModel(Result):
     """The stated replica, or the cheapest."""
     alternatives: tuple[ServedReplica, ...]
     shape: Shape
+    params: int
+    active_params: int
     price: float | None
     traffic: Traffic
     assumptions: tuple[Diagnostic, ...]
@@ -241,6 +243,8 @@ def serve_model(
         rows=(best,),
         alternatives=tuple(rows[index] for index in order[1:]),
         shape=shape,
+        params=shape.total_params,
+        active_params=shape.active_params,
         price=price,
         traffic=traffic,
         assumptions=(messages.served_model_sizes(name, shape.describe()), *assumptions),

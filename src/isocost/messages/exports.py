@@ -178,6 +178,8 @@ def export_would_replace(file: str) -> str:
 @no_answer
 def no_trainer_takes_plan(reasons: Sequence[tuple[str, Diagnostic]]) -> str:
     listed = "; ".join(f"{tool}: {reason}" for tool, reason in reasons)
+    if len(reasons) > 1 and len({reason for _, reason in reasons}) == 1:
+        listed = f"for each, {reasons[0][1]}"
     if len(reasons) == 1:
         return (
             f"The chosen trainer cannot be given this plan ({listed}). Drop {option('stack')} to "

@@ -70,6 +70,15 @@ class ParameterCounts:
     embedding: int
 
 
+@dataclass(frozen=True)
+class CacheCounts:
+    """Numbers that serving keeps for one sequence as long as the context."""
+
+    keys_and_values: int
+    state: int
+    """Of linear-attention and state-space layers. It does not grow with the context."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelCount(Result):
     shape: Shape
@@ -80,6 +89,7 @@ class ModelCount(Result):
     flops_per_token: int
     times_6n: float
     conventions: dict[Convention, int]
+    cache: CacheCounts
 
 
 def count_model(shape: Shape, context: int, convention: Convention = "palm") -> ModelCount:
@@ -95,6 +105,7 @@ def count_model(shape: Shape, context: int, convention: Convention = "palm") -> 
         flops_per_token=flops[convention],
         times_6n=flops[convention] / flops["6n"],
         conventions=flops,
+        cache=CacheCounts(shape.kv_cache_numbers(context), shape.state_numbers),
         warnings=(messages.counted_with_caveat(shape.caveat),) if shape.caveat else (),
     )
 

@@ -149,10 +149,10 @@ def _read(settings: Mapping[str, Any], outer_family: str) -> Shape:
         if settings.get("per_layer_config"):
             raise messages.uncountable_config_key("per_layer_config")
         return FAMILIES[family].read(settings)
-    return _modules(family).shape_from_modules(settings, outer_family)
+    return _traced_reader(family).shape_from_modules(settings, outer_family)
 
 
-def _modules(family: str) -> ModuleType:
+def _traced_reader(family: str) -> ModuleType:
     """The reader for any family, which is slow to import."""
     from importlib.metadata import version
 
@@ -161,9 +161,9 @@ def _modules(family: str) -> ModuleType:
     if tuple(map(int, release)) < _OLDEST_TRANSFORMERS:
         nearest = get_close_matches(family.lower(), FAMILIES, n=1, cutoff=0.85)
         raise messages.family_needs_transformers(family, nearest)
-    from isocost.shapes import modules
+    from isocost.shapes.traced import reader
 
-    return modules
+    return reader
 
 
 def _text_decoder(settings: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -177,7 +177,7 @@ def _text_decoder(settings: Mapping[str, Any]) -> dict[str, Any] | None:
     if given_text is not None and f"{family}_text" in FAMILIES:
         text.setdefault("model_type", f"{family}_text")
     if "model_type" not in text:
-        if (usual := _modules(family).text_config(settings)) is None:
+        if (usual := _traced_reader(family).text_config(settings)) is None:
             return None
         text = usual if given_text is None else {**text, "model_type": usual["model_type"]}
     if not isinstance(text["model_type"], str):

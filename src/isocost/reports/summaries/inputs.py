@@ -25,14 +25,19 @@ def count_summary(result: "ModelCount") -> Summary:
         (name, f"{flops:,}", f"{flops / result.conventions['6n']:.2f}", CONVENTIONS[name])
         for name, flops in result.conventions.items()
     ]
+    cache = [("keys and values", f"{result.cache.keys_and_values:,}")]
+    if result.cache.state:
+        cache.append(("state, at any context", f"{result.cache.state:,}"))
+    active = f" ({format_count(result.params.active)} active)" if result.shape.experts > 1 else ""
     return Summary(
-        f"{format_count(result.params.total)} parameters and {result.flops_per_token:,} training "
-        f"FLOPs a token ({result.convention}) at context {result.context:,}: "
+        f"{format_count(result.params.total)} parameters{active} and {result.flops_per_token:,} "
+        f"training FLOPs a token ({result.convention}) at context {result.context:,}: "
         f"{result.times_6n:.2f} times 6N.",
         [
             Facts("Model", [("shape", result.shape.describe())]),
             Facts("Parameters", parameters),
             Table("FLOPs a token", ["convention", "FLOPs", "× 6N", "what it counts"], flops),
+            Facts("Numbers cached for a sequence", cache),
         ],
     )
 
