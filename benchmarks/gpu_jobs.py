@@ -12,16 +12,20 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 
 from isocost.config.run_config import RunConfig
 from isocost.config.run_file import make_run_config, run_file_text
 from isocost.errors import InputError
 from isocost.results import to_json
+from isocost.shapes.shape import Shape
 from isocost.training.bench import speed_table_text
+from isocost.training.experts import has_grouped_kernel
 from isocost.training.loop import train_run
 from isocost.training.parallel_dims import init_parallel_dims, peak_memory_gb
 from isocost.training.timing import measure_speed, next_repeat, time_steps
@@ -36,8 +40,18 @@ SHAPES = {
     "10M": (192, 4, 512),
     "50M": (512, 8, 1408),
     "cpu": (128, 4, 352),
+    "mixture": (512, 8, 256),
+    "cpu-mixture": (128, 4, 96),
 }
-LAYOUTS = {"ddp": {}, "fsdp": {"sharding": "fsdp"}, "tp": {"tp": 2}, "pp": {"pp": 2}}
+EXPERTS = {"mixture": {"experts": 32, "top_k": 4}, "cpu-mixture": {"experts": 16, "top_k": 4}}
+CHECKED_MIXTURE = {"experts": 8, "top_k": 2, "ffn": 64, "shared_ffn": 64}
+LAYOUTS = {
+    "ddp": {},
+    "fsdp": {"sharding": "fsdp"},
+    "tp": {"tp": 2, "recompute": "full"},
+    "pp": {"pp": 2},
+    "ep": {"ep": 2, "sharding": "fsdp", "recompute": "full"},
+}
 # Compiling a deeper Llama as one graph takes minutes, so its layers are compiled one by one.
 MOST_LAYERS_IN_ONE_GRAPH = 12
 
@@ -66,7 +80,11 @@ def timed_config(name: str) -> RunConfig:
     shape = dict(zip(("width", "layers", "ffn"), SHAPES[name], strict=True))
     settings = {"preset": "wide-or-deep", "shape_name": name, "shape": shape}
     config = make_run_config(settings | {"batch": {"sequences": 16}})
-    if name == "cpu":
+    if name in EXPERTS:
+        # As in Qwen3, which is transformers' side of the comparison.
+        routing = {"score": "softmax", "bias_rate": 0}
+        config = config.changed(shape=EXPERTS[name] | {"qk_norm": True}, routing=routing)
+    if name.startswith("cpu"):
         config = config.changed(shape={"vocab": 8192}, context=128)
     return config.changed(compiled=True)
 
@@ -98,10 +116,12 @@ def compared(loss: float, reference: float, tolerance: float) -> Figures:
     return {"loss": loss, "reference": reference, "passed": abs(loss / reference - 1) < tolerance}
 
 
-def tuned_path(optimizer: str, precision: str = "bf16", recompute: bool = False) -> Figures:
+def tuned_path(
+    optimizer: str, precision: str = "bf16", recompute: bool = False, **shape: Any
+) -> Figures:
     """The defaults, stopped and resumed, against an unbroken eager fp32 run."""
-    tuned = checked_config(optimizer, precision=precision, recompute=recompute)
-    plain = checked_config(optimizer, precision="fp32", compiled=False)
+    tuned = checked_config(optimizer, precision=precision, recompute=recompute, shape=shape)
+    plain = checked_config(optimizer, precision="fp32", compiled=False, shape=shape)
     tolerance = 0.03 if precision == "fp8" else 0.01
     return compared(final_loss(tuned, stop_at=20), final_loss(plain), tolerance)
 
@@ -134,8 +154,11 @@ def real_size_gradients(name: str, **shape: Any) -> Figures:
 
 def no_host_sync() -> Figures:
     """PyTorch raises if a step makes the host wait. Without a graph, every operator is seen."""
-    for optimizer in ("adamw", "muon"):
-        config = checked_config(optimizer, cuda_graphs=False)
+    cases = [("adamw", {}), ("muon", {})]
+    if has_grouped_kernel(torch.device("cuda"), "bf16"):
+        cases.append(("muon", CHECKED_MIXTURE))
+    for optimizer, shape in cases:
+        config = checked_config(optimizer, cuda_graphs=False, shape=shape)
         trainer, rows = new_trainer(config), random_rows(config).numpy()
         trainer.read_losses([trainer.step(rows, 1.0) for _ in range(trainer.unsteady_steps)])
         torch.cuda.set_sync_debug_mode("error")
@@ -154,7 +177,7 @@ def out_of_memory() -> Figures:
 
 
 def two_devices(layout: str) -> Figures:
-    config = checked_config("muon").changed(micro_batch=8)
+    config = checked_config("muon", micro_batch=8, shape=CHECKED_MIXTURE if layout == "ep" else {})
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
@@ -176,25 +199,54 @@ def ours(name: str, **changes: Any) -> Figures:
     return {**to_json(speed), "table": speed_table_text([speed])}
 
 
-def llama(name: str) -> Figures:
-    """transformers' Llama doing the same work: fp32 master weights, clipping and fused AdamW."""
+class InBf16(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
+def transformers_model(shape: Shape, *, bf16_experts: bool) -> Any:
+    """Llama, or Qwen3's mixture with its balance loss and grouped matmuls."""
     import transformers
 
+    settings = {
+        "hidden_size": shape.width,
+        "num_hidden_layers": shape.layers,
+        "intermediate_size": shape.ffn,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "vocab_size": shape.vocab,
+        "tie_word_embeddings": True,
+        "use_cache": False,
+        "attn_implementation": "sdpa",
+    }
+    if shape.experts == 1:
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
+    qwen_config = transformers.Qwen3MoeConfig(
+        **settings,
+        num_experts=shape.experts,
+        num_experts_per_tok=shape.top_k,
+        moe_intermediate_size=shape.ffn,
+        norm_topk_prob=True,
+        output_router_logits=True,
+        experts_implementation="grouped_mm",
+    )
+    model = transformers.Qwen3MoeForCausalLM(qwen_config)
+    # Autocast does not reach its experts, and in fp32 a GPU would multiply them one by one.
+    for layer in model.model.layers if bf16_experts else ():
+        for weight in ("gate_up_proj", "down_proj"):
+            register_parametrization(layer.mlp.experts, weight, InBf16(), unsafe=True)
+    return model
+
+
+def theirs(name: str) -> Figures:
+    """transformers doing the same work: fp32 master weights, clipping and fused AdamW."""
     config = timed_config(name)
     shape, parallel_dims = config.shape, init_parallel_dims(config)
-    llama_config = transformers.LlamaConfig(
-        hidden_size=shape.width,
-        num_hidden_layers=shape.layers,
-        intermediate_size=shape.ffn,
-        num_attention_heads=shape.heads,
-        vocab_size=shape.vocab,
-        tie_word_embeddings=True,
-        use_cache=False,
-        attn_implementation="sdpa",
-    )
+    in_bf16 = resolve_here(config, parallel_dims).runtime.precision == "bf16"
     with parallel_dims.device:
-        model = transformers.LlamaForCausalLM(llama_config)
+        model = transformers_model(shape, bf16_experts=ON_GPU and in_bf16)
         tokens = torch.randint(shape.vocab, (config.phase.global_batch, config.phase.context))
+    assert sum(weight.numel() for weight in model.parameters()) == shape.total_params
     if shape.layers <= MOST_LAYERS_IN_ONE_GRAPH:
         model.compile()
     else:
@@ -202,7 +254,6 @@ def llama(name: str) -> Figures:
         for module in (*model.model.layers, model.model.norm):
             module.compile()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    in_bf16 = resolve_here(config, parallel_dims).runtime.precision == "bf16"
 
     def step() -> None:
         with torch.autocast(parallel_dims.device.type, torch.bfloat16, enabled=in_bf16):
@@ -220,7 +271,7 @@ def llama(name: str) -> Figures:
             next_repeat([config.phase.batch_tokens / each for each in seconds])
         ),
         "peak_memory_gb": peak_memory_gb(parallel_dims),
-        "transformers": transformers.__version__,
+        "transformers": version("transformers"),
     }
 
 
@@ -232,11 +283,13 @@ JOBS: dict[str, Callable[[], Figures]] = {
     "check/gradients-qk-norm": partial(
         real_size_gradients, "50M" if ON_GPU else "cpu", qk_norm=True, kv_heads=2, tied=False
     ),
+    "check/mixture": partial(tuned_path, "muon", recompute=True, **CHECKED_MIXTURE),
+    "check/gradients-mixture": partial(real_size_gradients, "mixture" if ON_GPU else "cpu-mixture"),
     "check/no-host-sync": no_host_sync,
     "check/out-of-memory": out_of_memory,
     **{f"check/two-{layout}": partial(two_devices, layout) for layout in LAYOUTS},
     **{f"ours/{name}": partial(ours, name) for name in SHAPES},
-    **{f"llama/{name}": partial(llama, name) for name in SHAPES},
+    **{f"transformers/{name}": partial(theirs, name) for name in SHAPES},
     "ours/wide-fp8": partial(ours, "wide", precision="fp8"),
     "ours/50M-muon": partial(ours, "50M", optimizer={"name": "muon"}),
     "ours/10M-no-graphs": partial(ours, "10M", cuda_graphs=False),

@@ -4,7 +4,7 @@
 
 It writes DEVICE.json and DEVICE-speeds.csv after each job. Jobs run in order of importance, and
 one for which no time is left is recorded as skipped. With no GPU it runs the jobs that mean
-something on a CPU, with one small shape.
+something on a CPU, with small shapes.
 """
 
 import argparse
@@ -30,10 +30,11 @@ from isocost.files import stored_text, write_atomically
 from isocost.training.trainer import versions
 
 HERE = Path(__file__).parent
-TIME_LIMIT_SECONDS = 570
+TIME_LIMIT_SECONDS, CPU_TIME_LIMIT_SECONDS = 570, 3600
 JOBS_AT_ONCE = 8
 H100_TARGET_TOKENS_PER_S = {"deep": 148_000, "balanced": 171_000, "wide": 177_000}
-TARGET_TIMES_LLAMA = {"10M": 2, "50M": 2}
+TARGET_TIMES_TRANSFORMERS = {"10M": 2, "50M": 2, "mixture": 2}
+SIDES = ("ours", "transformers")
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 Figures = dict[str, Any]
@@ -41,12 +42,16 @@ Figures = dict[str, Any]
 
 def planned_jobs(gpus: int) -> list[str]:
     checks = [f"check/{it}" for it in ("adamw", "muon", "fp8", "gradients", "gradients-qk-norm")]
+    checks += ["check/mixture", "check/gradients-mixture"]
     if not gpus:
-        return [*checks, "check/two-fsdp", "ours/cpu", "llama/cpu"]
+        timings = [f"{side}/{it}" for it in ("cpu", "cpu-mixture") for side in SIDES]
+        return [*checks, "check/two-fsdp", "check/two-ep", *timings]
     checks += ["check/no-host-sync", "check/out-of-memory"]
-    checks += [f"check/two-{layout}" for layout in ("ddp", "fsdp", "tp", "pp") if gpus > 1]
-    shapes = [*H100_TARGET_TOKENS_PER_S, *TARGET_TIMES_LLAMA]
-    timings = [f"ours/{name}" for name in shapes] + [f"llama/{it}" for it in TARGET_TIMES_LLAMA]
+    checks += [f"check/two-{layout}" for layout in ("ddp", "fsdp", "tp", "pp", "ep") if gpus > 1]
+    shapes = [*H100_TARGET_TOKENS_PER_S, *TARGET_TIMES_TRANSFORMERS]
+    timings = [f"ours/{name}" for name in shapes] + [
+        f"transformers/{it}" for it in TARGET_TIMES_TRANSFORMERS
+    ]
     return [*checks, *timings, "ours/wide-fp8", "ours/50M-muon", "ours/10M-no-graphs"]
 
 
@@ -95,10 +100,10 @@ def verdicts(results: dict[str, Figures], device: str) -> Figures:
         verdict = found[shape] = {"tokens_per_s": round(rate)}
         if "H100" in device and shape in H100_TARGET_TOKENS_PER_S:
             verdict["target_met"] = rate >= H100_TARGET_TOKENS_PER_S[shape]
-        if peer := rates.get(f"llama/{shape}"):
-            verdict["times_llama"] = round(rate / peer, 2)
-            if shape in TARGET_TIMES_LLAMA:
-                verdict["target_met"] = rate / peer >= TARGET_TIMES_LLAMA[shape]
+        if peer := rates.get(f"transformers/{shape}"):
+            verdict["times_transformers"] = round(rate / peer, 2)
+            if shape in TARGET_TIMES_TRANSFORMERS:
+                verdict["target_met"] = rate / peer >= TARGET_TIMES_TRANSFORMERS[shape]
     return found
 
 
@@ -123,12 +128,12 @@ def store(results: dict[str, Figures], device: str, folder: Path) -> None:
 
 
 def main() -> None:
-    deadline = time.monotonic() + TIME_LIMIT_SECONDS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=HERE / "results")
     parser.add_argument("--only", nargs="+", metavar="JOB")
     arguments = parser.parse_args()
     gpus = torch.cuda.device_count()
+    deadline = time.monotonic() + (TIME_LIMIT_SECONDS if gpus else CPU_TIME_LIMIT_SECONDS)
     device = torch.cuda.get_device_name() if gpus else "cpu"
     jobs = arguments.only or planned_jobs(gpus)
     # Checks and compilation mostly wait for the host, so they share the GPU. A timing has it alone.
