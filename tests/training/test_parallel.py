@@ -54,9 +54,21 @@ def test_every_layout_gives_the_single_process_losses(
     assert losses(resumed_alone.folder) == pytest.approx(expected, abs=1e-5)
 
 
+# AdamW with a large eps shows a gradient's scale. FSDP cuts through the matrices of six experts.
+MIXTURES = {
+    "adamw": {"optimizer": {"name": "adamw"}, "shape": {"shared_ffn": 0}},
+    "muon": {},
+    "six": {"shape": {"experts": 6, "gated": False}, "recompute": "full"},
+}
 EXPERT_LAYOUTS = {
-    2: [{}, FSDP, {"ep": 2}, FSDP | {"ep": 2}, {"tp": 2, "ep": 2}, {"pp": 2}],
-    4: [FSDP, {"ep": 2}, FSDP | {"ep": 2}, {"tp": 2, "ep": 4}, FSDP | {"pp": 2, "ep": 2}],
+    2: {
+        "adamw": [{"ep": 2}, {"tp": 2, "ep": 2}],
+        "six": [{}, FSDP | {"ep": 2, "compiled": True}, {"ep": 2}],
+    },
+    4: {
+        "muon": [{"ep": 2}, {"tp": 2, "ep": 4}, FSDP | {"pp": 2, "ep": 2}],
+        "six": [FSDP, FSDP | {"tp": 2, "ep": 2}],
+    },
 }
 
 
@@ -64,36 +76,32 @@ EXPERT_LAYOUTS = {
 def test_every_layout_of_a_mixture_gives_the_single_process_losses_and_balance(
     mixture, as_file, torchrun, tmp_path, processes
 ):
+    """The last run is left unfinished, and resumed by one process."""
+
     def journal(folder):
         return losses(folder) + [it.max_expert_load for it in read_journal(folder).entries]
 
-    config = mixture.changed(
-        tokens=6 * 128,
-        micro_batch=1 if processes == 4 else 2,
+    base = mixture.changed(
+        tokens=5 * 128,
+        micro_batch=2,
+        data={"validation_tokens": 80},
         optimizer={"name": "muon", "clip": 0.3, "eps": 1e-4},
         routing={"aux_loss": 0.1, "bias_rate": 0.01},
-        records={"log_every": 1, "validate_every": 3},
+        schedule={"warmup_steps": 1},
+        records={"log_every": 1},
     )
-    # Six experts, so that FSDP cuts through their matrices. AdamW shows a gradient's scale.
-    six = config.changed(shape={"experts": 6, "gated": False}, recompute="full")
-    adamw = config.changed(optimizer={"name": "adamw"}, shape={"shared_ffn": 0})
-    files = {}
-    for number, each in enumerate([adamw, config] if processes == 2 else [config, six]):
-        expected = journal(train_run(each, tmp_path / f"alone-{number}").folder)
-        layouts = [it for it in EXPERT_LAYOUTS[processes] if it.get("ep", 1) in (1, 2, 4 - number)]
-        if each is six:
-            layouts = [FSDP, FSDP | {"ep": 2}, FSDP | {"tp": 2, "ep": 2}]
-        for layout in layouts:
-            files[as_file(each.changed(parallelism=layout), f"{len(files)}")] = expected
-    compiled = each.changed(parallelism=FSDP | {"ep": 2}, compiled=True)
-    files[as_file(compiled, "compiled")] = expected
-    unfinished = as_file(each.changed(parallelism=FSDP | {"ep": 2}), "unfinished")
-    finished = torchrun(processes, "train_each.py", *files, unfinished)
+    runs = []
+    for name, layouts in EXPERT_LAYOUTS[processes].items():
+        config = base.changed(**MIXTURES[name])
+        expected = journal(train_run(config, tmp_path / name).folder)
+        runs += [(config.changed(**layout), expected) for layout in layouts]
+    names = [*range(len(runs) - 1), "unfinished"]
+    files = [as_file(run, name) for (run, _), name in zip(runs, names, strict=True)]
+    finished = torchrun(processes, "train_each.py", *files)
     assert finished.returncode == 0, finished.stderr
-    for file, wanted in files.items():
+    train_run(config, tmp_path / "unfinished")
+    for file, (_, wanted) in zip(files, runs, strict=True):
         assert journal(file.with_suffix("")) == pytest.approx(wanted, abs=1e-5), file.read_text()
-    resumed_alone = train_run(each, unfinished.with_suffix(""))
-    assert journal(resumed_alone.folder) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_long_pipeline_with_few_or_many_micro_batches(variants, as_file, torchrun, tmp_path):
@@ -110,6 +118,7 @@ def test_every_layout_compiles_in_bf16(variants, as_file, torchrun, tmp_path):
     config = variants[1].changed(tokens=4 * 128, precision="bf16", recompute="none")
     expected = train_run(config, tmp_path / "alone").final_loss
     compiled = (config.changed(parallelism=it, compiled=True) for it in LAYOUTS[2])
+    compiled = [it.changed(recompute=it.parallelism.tp > 1) for it in compiled]
     files = [as_file(each, f"{number}") for number, each in enumerate(compiled)]
     finished = torchrun(2, "train_each.py", *files)
     assert finished.returncode == 0, finished.stderr

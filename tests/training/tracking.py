@@ -221,6 +221,7 @@ def track(config, stage=0, *, fake=True):
         "trainer.check_state_fits": lambda *_: None,
         "model._LONGEST_UNFUSED_CONTEXT": 0,
         "model.Decoder.to_empty": _to_empty,
+        "parallelize._recomputes_outside_graph": lambda _: False,
         "parallelize.compile_model": partial(compile_model, backend=_backend(tracker)),
         # Finding a shard reads values, which fake tensors lack.
         "parallelize.initial_shard": lambda _, __, weight: to_local(weight),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -134,6 +134,16 @@ def _apply_fsdp(model: Decoder, config: RunConfig, parallel_dims: ParallelDims) 
             unit.set_modules_to_forward_prefetch([following])
 
 
+def _recomputes_outside_graph(model: Decoder) -> bool:
+    """PyTorch 2.13 fails on a graph that saves both a mesh and attention's random state.
+
+    Only a CPU's graphs save that state: a GPU's take it as an input.
+    """
+    on_cpu = model.settings.device.type == "cpu"
+    is_split = any(isinstance(weight, DTensor) for weight in model.parameters())
+    return on_cpu and is_split and model.settings.recompute
+
+
 def compile_model(model: Decoder, backend: str = "inductor") -> None:
     """Block by block: all share one graph, so depth adds nothing to the wait.
 
@@ -151,7 +161,7 @@ def compile_model(model: Decoder, backend: str = "inductor") -> None:
             parts += [(block, "before_experts"), (block, "after_experts")]
             parts.append((block.experts, "run_local"))
         else:
-            parts.append((block, "forward"))
+            parts.append((block, "_branches" if _recomputes_outside_graph(model) else "forward"))
     for module, name in parts:
         setattr(module, name, compiled(getattr(module, name)))
 
