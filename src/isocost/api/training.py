@@ -58,11 +58,17 @@ def prepare(
 ) -> PreparedCorpus:
     """Turn text into token shards with a held-out split.
 
+    A document is a text file, a line of JSONL or a row of Parquet. An end token follows each; among
+    bytes it is 255. Hidden files are left out, and binaries skipped with a warning. Pieces of about
+    32,000 characters are held out by their hash, and if that leaves under half of `held_out`, the
+    end of the text makes up the rest. Memory stays bounded, and the folder appears whole or not at
+    all.
+
     Args:
         text: Text, JSONL or Parquet files, folders, stdlib (Python's own source), or a Hugging
             Face dataset as hf:OWNER/NAME or hf:OWNER/NAME:SUBSET.
         out: A new folder for the shards.
-        tokenizer: bytes, bpe (trained on this text), a tokenizer.json, or a hub name such as
+        tokenizer: bytes, bpe (trained on the first 50M characters), a tokenizer.json, or a hub name such as
             openai-community/gpt2.
         vocab: Size of the BPE to train. Default: 8,192.
         held_out: Share of the text kept for validation.
@@ -93,6 +99,10 @@ def train(
     trunk: FilePath | None = None,
 ) -> TrainedRun | None:
     """Train one model, or resume it. Under torchrun, only the first process returns a result.
+
+    A run diverges when its smoothed loss stays high for 5% of its steps, and at least 20. High is
+    over 1.5 times its best and 0.5 nats above it, or 0.5 nats above the untrained model's. Saving
+    a checkpoint takes host memory for three times 256 MiB, or three times the largest shard.
 
     Args:
         run: A config's TOML file.
@@ -135,6 +145,11 @@ def bench(
     **options: Unpack[BenchOptions],
 ) -> Benchmark | None:
     """Time the real training step. Under torchrun, only the first process returns a result.
+
+    Each repeat is one span between synchronisations, and the slowest process sets its time. MFU is
+    against the dense bf16 peak. Peak memory is what the fullest GPU's allocator reserved, or on a
+    CPU the process's peak resident size, earlier models included. A mixture's router is untrained,
+    so its loads are more even than a real run's.
 
     Args:
         models: Each a WIDTHxLAYERS, a config.json, a hub name or a config's TOML file. Put NAME=
