@@ -7,9 +7,10 @@ from isocost.errors import InputError
 from isocost.runs.journal import read_journal
 from isocost.training import experts
 from isocost.training.loop import train_run
-from isocost.training.parallelize import compile_model
+from isocost.training.parallelize import build_model, compile_model
 
 from .peers import peer_of, renamed
+from .tracking import fake_ranks
 
 NO_LOSS = {"aux_loss": 0}
 
@@ -146,6 +147,20 @@ def test_muon_is_pytorchs_on_each_matrix_of_each_expert(mixture, trainer_for):
     for start, found, expected in zip(before, matrices(weights), theirs, strict=True):
         assert (found - expected).norm() < 0.04 * (expected - start).norm()
     assert "blocks.1.router.weight" in trainer.optimizer.exp_avg_sq
+
+
+@pytest.mark.parametrize("rank", range(6))
+def test_uneven_shards_of_experts_start_and_are_saved_as_their_part_of_the_whole(
+    mixture, trainer_for, rank
+):
+    layout = {"dp": 6, "ep": 2, "sharding": "fsdp", "global_batch": 6}
+    config, name = mixture.changed(**layout), "blocks.1.experts.out.weight"
+    with fake_ranks(config.parallelism, rank=rank) as parallel_dims:
+        weight = build_model(config, parallel_dims).get_parameter(name)
+        (saved,) = weight.__create_chunk_list__()
+    whole = trainer_for(mixture).model.get_parameter(name)
+    assert saved.sizes[0] in (42, 43)
+    assert torch.equal(weight.to_local(), whole.narrow(0, saved.offsets[0], saved.sizes[0]))
 
 
 def test_routing_is_part_of_a_mixtures_identity_alone(config, mixture):

@@ -68,8 +68,8 @@ def prepare(
         text: Text, JSONL or Parquet files, folders, stdlib (Python's own source), or a Hugging
             Face dataset as hf:OWNER/NAME or hf:OWNER/NAME:SUBSET.
         out: A new folder for the shards.
-        tokenizer: bytes, bpe (trained on the first 50M characters), a tokenizer.json, or a hub name such as
-            openai-community/gpt2.
+        tokenizer: bytes, bpe (trained on the first 50M characters), a tokenizer.json, or a hub
+            name such as openai-community/gpt2.
         vocab: Size of the BPE to train. Default: 8,192.
         held_out: Share of the text kept for validation.
         max_tokens: Stop after this many tokens, such as 10B.

@@ -119,19 +119,20 @@ def _apply_fsdp(model: Decoder, config: RunConfig, parallel_dims: ParallelDims) 
     # A pipeline would otherwise gather the weights again for each micro-batch.
     reshard = sharded and parallel_dims.pp == 1
     shard = partial(fully_shard, mp_policy=policy, reshard_after_forward=reshard)
-    units: list[Any] = []
+    units: list[list[Any]] = []
     for group in block_groups(config.shape, list(model.blocks.values())):
         # Experts that are split have fewer replicas than their block, so they are a unit apart.
         apart = [it for block in group for it in block.children() if type(it) is ParallelExperts]
         for experts in apart:
             shard(experts, mesh=parallel_dims.submesh(*axes, experts=True))
         shard(group, mesh=mesh)
-        units += [group[0], *apart]
+        units.append([group[0], *apart])
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    if parallel_dims.ep > 1:
-        # FSDP prefetches by letting the host run ahead, which an all-to-all's sizes prevent.
-        for unit, following in pairwise(units):
-            unit.set_modules_to_forward_prefetch([following])
+    if parallel_dims.ep > 1 and reshard:
+        # By itself FSDP would gather experts only as their block starts, with the host waiting.
+        for earlier, later in pairwise(units):
+            earlier[0].set_modules_to_forward_prefetch(later)
+            later[0].set_modules_to_backward_prefetch(earlier)
 
 
 def _recomputes_outside_graph(model: Decoder) -> bool:
