@@ -146,11 +146,10 @@ def _backend(tracker):
 
 
 @contextmanager
-def fake_ranks(layout, stage):
+def fake_ranks(layout, rank):
     if layout.gpus == 1:
         yield ParallelDims(CPU)
         return
-    rank = stage * layout.dp * layout.tp
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.gpus)
     try:
         yield place_in_group(layout, CPU)
@@ -229,7 +228,8 @@ def track(config, stage=0, *, fake=True):
         "parallelize.DistributedDataParallel": partial(_ddp, fake=fake),
     }
     with ExitStack() as held:
-        parallel_dims = held.enter_context(fake_ranks(config.parallelism, stage))
+        layout = config.parallelism
+        parallel_dims = held.enter_context(fake_ranks(layout, stage * layout.dp * layout.tp))
         for name, stand_in in stand_ins.items():
             held.enter_context(patch(f"isocost.training.{name}", stand_in))
         # With no dropout, attention has no random state to replay.

@@ -130,7 +130,7 @@ def _apply_fsdp(model: Decoder, config: RunConfig, parallel_dims: ParallelDims) 
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     if parallel_dims.ep > 1 and reshard:
         # By itself FSDP would gather experts only as their block starts, with the host waiting.
-        for earlier, later in pairwise(units):
+        for earlier, later in pairwise([[model], *units, [model]]):
             earlier[0].set_modules_to_forward_prefetch(later)
             later[0].set_modules_to_backward_prefetch(earlier)
 
