@@ -324,6 +324,11 @@ def test_a_long_phase_after_a_searched_one_is_questioned():
         isocost.plan(budget="5k", phase={"context": 131_072})
 
 
+def test_too_short_a_time_on_owned_gpus_is_answered_in_minutes():
+    with pytest.raises(NoAnswerError, match=r"works has `deadline='[\d.]+min'`"):
+        isocost.plan(gpus=8, deadline="1min")
+
+
 def test_a_budget_that_the_later_phases_use_up_is_refused():
     with pytest.raises(NoAnswerError, match="budget"):
         isocost.plan(**MODEL, budget="1k", phase=["auto", "100B@64k"])

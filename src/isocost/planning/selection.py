@@ -34,7 +34,7 @@ _RULE_ROUNDS = 3
 
 # Relaxing a limit.
 _UNLIMITED = 1e15
-_BUDGET_RAISES = 12
+_RAISES = 12
 _TRIES = 4
 _ROOM = 1 + 1.5 * TOLERANCE
 
@@ -194,7 +194,7 @@ def _least_budget(unmet: UnmetError, _: Request) -> float | None:
     if request.goal != "loss":
         dollars = unmet.least("dollars", budget=None, soonest=False)
         return dollars and _rounded_up(dollars * _ROOM)
-    for _raise in range(_BUDGET_RAISES):
+    for _raise in range(_RAISES):
         costed = unmet.search.explore(replace(request, budget=budget))
         if costed.feasible.any():
             return _rounded_up(budget * _ROOM)
@@ -204,8 +204,25 @@ def _least_budget(unmet: UnmetError, _: Request) -> float | None:
     return None
 
 
+def _hours_of_shortest_run(unmet: UnmetError) -> float | None:
+    """A plan for the best loss fills any deadline, so that is raised until some run fits."""
+    request = unmet.request
+    for _raise in range(_RAISES):
+        costed = unmet.search.explore(request)
+        if costed.feasible.any():
+            return request.most_hours
+        hours = float(costed.hours[costed.best])
+        if np.isinf(costed.excess[costed.best]) or hours <= request.most_hours:
+            break
+        request = replace(request, deadline_hours=max(2 * request.most_hours, hours))
+    return None
+
+
 def _least_deadline(unmet: UnmetError, _: Request) -> float | None:
-    hours = unmet.least("hours", deadline_hours=_UNLIMITED, soonest=unmet.request.goal != "loss")
+    if unmet.request.goal == "loss":
+        hours = _hours_of_shortest_run(unmet)
+    else:
+        hours = unmet.least("hours", deadline_hours=_UNLIMITED, soonest=True)
     if hours is None:
         return None
     unit = 1 / 60 if hours < 1 else 1 if hours < 2 * HOURS_PER_DAY else HOURS_PER_DAY
