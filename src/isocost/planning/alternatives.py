@@ -33,6 +33,7 @@ _FRONTIER_MOST_COST = 2
 
 # What is priced: the sizes within a factor of the plan's, in steps, and a few for each point.
 _SIZES_AROUND, _SIZES_PER_OCTAVE = 4, 3
+_DOUBLINGS = 3
 _OF_A_COUNT, _OF_A_SIZE, _OF_A_SPARSITY, _OF_A_BUDGET = 2, 2, 3, 4
 
 
@@ -127,7 +128,7 @@ def _on_every_count(search: Search, plan: CostedCandidates, request: Request) ->
         request=replace(request, deadline_hours=None, budget=most_dollars),
         cluster=plan.cluster,
         shapes=plan.candidates.shape,
-        counts=search.counts(plan.cluster, request),
+        counts=np.union1d(search.doublings(plan.cluster, request), search.counts_near(plan)),
         groups=attrgetter("candidates.gpus"),
         most=_OF_A_COUNT,
     )
@@ -151,6 +152,12 @@ def _probes(
         yield replace(best_one, request=dense, shapes=np.array([rule_shape]))
 
 
+def _doublings_near(search: Search, best: CostedCandidates) -> FloatArray:
+    """Cost is flat in the count, and these recur from one request to the next."""
+    counts = search.doublings(best.cluster, best.request)
+    return counts[np.argsort(np.abs(np.log(counts / best.candidates.gpus)))[:_DOUBLINGS]]
+
+
 def _shape_probes(compared: Architectures, plan: CostedCandidates) -> Iterator[Probe]:
     """For other sizes of the plan's architecture, and other counts of experts."""
     search, space = compared.search, compared.search.space
@@ -159,7 +166,7 @@ def _shape_probes(compared: Architectures, plan: CostedCandidates) -> Iterator[P
             request=compared.for_plans_loss(architecture),
             cluster=best.cluster,
             shapes=space.same_design(best.shape, space.near(best.shape, _SIZES_AROUND, 1)),
-            counts=search.counts_near(best),
+            counts=_doublings_near(search, best),
             groups=_size_step,
             most=_OF_A_SIZE,
         )

@@ -74,10 +74,16 @@ class ShapeTable:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def _built(self) -> dict[int, Shape]:
+        return {}
+
     def __getitem__(self, index: int) -> Shape:
-        trunk, *sizes = self.rows[index].tolist()
-        changes: dict[str, Any] = dict(zip(_MIXTURE_FIELDS, sizes, strict=True))
-        return replace(self.trunks[trunk], **changes)
+        if index not in self._built:
+            trunk, *sizes = self.rows[index].tolist()
+            changes: dict[str, Any] = dict(zip(_MIXTURE_FIELDS, sizes, strict=True))
+            self._built[index] = replace(self.trunks[trunk], **changes)
+        return self._built[index]
 
     def __iter__(self) -> Iterator[Shape]:
         return (self[index] for index in range(len(self)))

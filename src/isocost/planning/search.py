@@ -104,6 +104,11 @@ class Search:
         most = request.most_gpus or (unit if gpu.family == "cpu" else max(MOST_GPUS, unit))
         return unit * gpu_counts(most // unit, math.lcm(unit, gpu.gpus_per_node) // unit)
 
+    def doublings(self, cluster: int, request: Request) -> FloatArray:
+        """Those of `counts` that double the least one, and the most."""
+        counts = self.counts(cluster, request)
+        return np.asarray(counts[(np.log2(counts / counts[0]) % 1 == 0) | (counts == counts[-1])])
+
     def counts_near(self, best: CostedCandidates) -> FloatArray:
         """The nearest is first."""
         counts = self.counts(best.cluster, best.request)
@@ -238,8 +243,7 @@ class Search:
         """The best of the coarse grid, on the stack that leads so far."""
         best = self._best(request, rental, measure)
         cluster = rental if best is None else best.cluster
-        counts = self.counts(cluster, request)
-        counts = counts[(np.log2(counts / counts[0]) % 1 == 0) | (counts == counts[-1])]
+        counts = self.doublings(cluster, request)
         rough = self.rough(cluster, self.space.coarse(request.architecture), counts, request)
         return rough.single(rough.ranks(measure).argmin())
 
