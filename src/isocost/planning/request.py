@@ -28,7 +28,8 @@ DEFAULT_DEADLINE_HOURS = 90.0 * HOURS_PER_DAY
 ENDLESS_HOURS = 1e15
 MOST_EXACT_GPUS = 2**20
 DEFAULT_MOST_PASSES = 16.0
-"""In the runs of Muennighoff et al. 2023, large models start to overfit just past this."""
+"""In Muennighoff et al. 2023, no run of up to 16 passes ends over 1% above a shorter run of its
+model. By 27 passes one ends 7% above, and by 39, 27%. Small models gain for hundreds."""
 
 Goal = Literal["loss", "cost", "time", "price"]
 """What is minimised. `price` is the cost of a run whose length is fixed."""
@@ -53,7 +54,11 @@ _PLAUSIBLE = {
 @option_group("Goal")
 class _BudgetOptions(TypedDict, total=False):
     budget: Annotated[Quantity | None, "Dollars for training and serving, such as 200k."]
-    deadline: Annotated[str | None, "The longest that training may take, such as 3w. Default: 90d."]
+    deadline: Annotated[
+        str | None,
+        "The longest that training may take, such as 3w. Default: 90d; or as soon as it can end, "
+        "within a year, where --tokens and --gpus need longer; or none, with --exact-gpus.",
+    ]
 
 
 @option_group("Goal")
@@ -66,7 +71,7 @@ class TextbookGoalOptions(TypedDict, total=False):
     serve: Annotated[Quantity | None, "Tokens that the model will serve in its life."]
     unique_tokens: Annotated[Quantity | None, "Tokens in the corpus. Repeats are worth less."]
     max_passes: Annotated[
-        Quantity | None, "The most passes over a corpus of --unique-tokens. Default: 16."
+        Quantity | None, "The most passes over --unique-tokens. Default: 16, or none with --tokens."
     ]
     max_params: Annotated[Quantity | None, "The most parameters, those of every expert included."]
     max_sparsity: Annotated[
@@ -85,7 +90,9 @@ class GoalOptions(_BudgetOptions, TextbookGoalOptions, total=False):
     soonest: Annotated[bool, "Reach the target soonest, not at the least cost."]
     tokens: Annotated[Quantity | None, "With --model or --shapes: price a run of this length."]
     global_batch: Annotated[Quantity | None, "Sequences in a step. Default: near the best batch."]
-    batch_tokens: Annotated[Quantity | None, "Tokens in a step, in place of --global-batch."]
+    batch_tokens: Annotated[
+        Quantity | None, "Tokens in a step, rounded to sequences that GPUs can share."
+    ]
     phase: Annotated[
         str | Sequence[Quantity | Mapping[str, Any]] | None,
         "A phase of training, as TOKENS@CONTEXT or NAME=TOKENS@CONTEXT; repeat it for several. "

@@ -219,12 +219,14 @@ class PricedPlan(Plan):
     """The same, with one source of uncertainty at a time; the one that matters most is first."""
     chance_of_budget: float | None
     chance_of_deadline: float | None
+    """With `chance_of_budget`, for the run as planned."""
     gpu_hours: Estimate
     """Of `training_cost`."""
     phases: tuple[PhasePrice, ...] = ()
     """Empty for a run of one phase."""
     regret: Estimate | None = None
-    """The share of the budget that the truly best size and shape would save, for the same loss."""
+    """The share of the budget, or of owned GPUs' time, that the truly best size, shape and sparsity
+    would save for the same loss. It includes the 2% that a plan may pay to finish sooner."""
     best_for_same_loss: Option | None = None
     """For a named model, among those of its architecture; its own run where none is cheaper."""
     best_dense: BestModel | None = None
