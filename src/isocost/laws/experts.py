@@ -22,7 +22,6 @@ MOST_SPARSITY = 32.0
 """Total over active parameters. Beyond it there is one study, of top-1 routing."""
 COEFFICIENTS = ("w", "v", "s")
 
-_ONE = np.ones(())
 _LEAST_SHARE = 0.05
 """Of the effect, that a draw keeps however far it drifts."""
 
@@ -76,8 +75,10 @@ class ExpertEffect:
     def multipliers(self, runs: Variables) -> list[Estimate]:
         """For each of a row of runs, the compute of a dense run of equal loss over its own."""
 
+        as_dense = {**runs, SPARSITY: np.ones_like(runs[SPARSITY])}
+
         def ratios(draws: int) -> FloatArray:
-            own, dense = (self.equivalent(it, draws) for it in (runs, {**runs, SPARSITY: _ONE}))
+            own, dense = (self.equivalent(it, draws) for it in (runs, as_dense))
             return own["params"] / dense["params"] * own["tokens"] / dense["tokens"]
 
         value, (low, high) = ratios(0), np.quantile(ratios(DRAWS), QUANTILES, axis=0)
