@@ -17,9 +17,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from scipy.optimize import least_squares
 
 import isocost
+from isocost.estimate import Z_90
 from isocost.laws.experts import BORROWED_EXPERTS, ExpertEffect
 from isocost.laws.law import Law
 from isocost.laws.published import DEFAULT_LAW, PUBLISHED
@@ -29,7 +31,7 @@ FOLDER = Path(os.environ["ISOCOST_DATA"]) / "experts"
 TABLES = {path.stem: pd.read_csv(path) for path in sorted(FOLDER.glob("*.csv"))}
 MOST_SPARSITY = 50
 FEWEST_DENSE = 6
-START, START_SPREAD = np.log([0.3, 0.3, 0.05]), 3.0
+START, START_SPREAD = np.log([0.3, 0.3, 0.05]), 1.5
 """A weak prior, since two studies alone may not tell w from v."""
 USUAL_MISS = 0.005
 # Total, active and dense parameters, tokens, and the mixture's loss over the dense model's.
@@ -95,7 +97,9 @@ def fitted(evidence: list[Source]) -> ExpertEffect:
 
     factors = np.array([best_factor(each) for each in evidence])
     # The spread of one more source, given so few.
-    spread = float(np.sqrt((factors**2).sum() / (len(factors) - 1) * (1 + 1 / len(factors))))
+    count = len(factors)
+    widening = np.sqrt(1 + 1 / count) * stats.t.ppf(0.95, count - 1) / Z_90
+    spread = float(widening * np.sqrt((factors**2).sum() / (count - 1)))
     _, by_tokens, by_saturation = BORROWED_EXPERTS.root
     root = ((spread, 0, 0), (spread, *by_tokens[1:]), by_saturation)
     return replace(BORROWED_EXPERTS, coefficients=tuple(centre.tolist()), root=root)

@@ -106,9 +106,11 @@ class ExpertEffect:
         return known[0] + share * drawn[0], known[1] + share * drawn[1]
 
 
+# The spreads of v and s alone are set, and broad. With the drift, the interval at 1e23 FLOPs spans
+# the published laws of Ludziejewski, Krajewski and Tian et al.
 BORROWED_EXPERTS = ExpertEffect(
-    coefficients=(0.5, 0.17, 0.04),
-    root=((0.2, 0, 0), (0.2, 0.5, 0), (0, 0, 0.8)),
+    coefficients=(0.52, 0.089, 0.04),
+    root=((0.25, 0, 0), (0.25, 0.5, 0), (0, 0, 0.8)),
     flops=3e20,
     drift=0.04,
 )

@@ -154,9 +154,12 @@ def as_fitted(sample: Sample, form: AnyForm) -> Sample:
 
 def _prior_for(sample: Sample) -> Prior:
     """Runs of one length cannot tell the floor from the data term, so nothing would check the
-    public sweeps' prior on where loss levels off. They get the broad one.
+    public sweeps' prior on where loss levels off. They get the broad one, and the larger error of a
+    fit without it.
     """
-    return textbook_prior(PRIOR) if _is_one_length(sample) else PRIOR
+    return (
+        replace(textbook_prior(PRIOR), bend=PRIOR.plain_bend) if _is_one_length(sample) else PRIOR
+    )
 
 
 def _is_one_length(sample: Sample) -> bool:
