@@ -7,7 +7,9 @@ import time
 import timeit
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 from speed_peer import peer_tokens_per_s
@@ -54,15 +56,16 @@ def many_models() -> None:
     shapes = stack_shapes([solve_shape(it, random.choice([32, 64, 128, 256])) for it in params])
     gpus = 2 ** np.clip(np.round(np.log2(params / 1e8) + random.uniform(-3, 4, TRIPLES)), 0, 16)
     batches = 2 ** np.round(np.log2(np.maximum(np.sqrt(params) / 40, 16)))
-    for stack in ("isocost", "megatron", "torchtitan"):
-        search = partial(fastest_layouts, shapes, gpus, batches, 2048, make_setup(stack=stack))
+    mixtures = replace(shapes, ffn=shapes.width / 2, experts=0 * gpus + 64, top_k=0 * gpus + 6)
+    # They hold about eight times the weights.
+    kinds = {"dense": (shapes, gpus), "mixtures": (mixtures, 8 * gpus)}
+    for kind, stack in product(kinds, ("isocost", "megatron", "torchtitan")):
+        search = partial(fastest_layouts, *kinds[kind], batches, 2048, make_setup(stack=stack))
         tracemalloc.start()
         search()
         peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
         tracemalloc.stop()
-        print(
-            f"{TRIPLES:,} shapes and clusters, {stack}: {seconds(search):.2f} s, {peak_mb:.0f} MB"
-        )
+        print(f"{TRIPLES:,} workloads, {kind}, {stack}: {seconds(search):.2f} s, {peak_mb:.0f} MB")
 
 
 if __name__ == "__main__":

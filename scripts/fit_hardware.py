@@ -12,20 +12,23 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import least_squares
+from scipy.optimize import brentq, least_squares
 
 from isocost.hardware import throughput
 from isocost.hardware.calibration import Measurements, gather_measurements
 from isocost.hardware.kernels import matmul_seconds, misalignment
+from isocost.hardware.prediction import usual_global_batch
 from isocost.hardware.profile import scatter_variance, sensitivities
+from isocost.hardware.search import fastest_layouts
 from isocost.hardware.setup import make_setup
-from isocost.hardware.speed_table import SpeedTable, read_speeds
+from isocost.hardware.speed_table import SpeedRow, SpeedTable, read_speeds
 from isocost.hardware.step_time import all_reduce_seconds, tokens_per_second
 from isocost.hardware.throughput import (
     FACTORS,
@@ -36,7 +39,7 @@ from isocost.hardware.throughput import (
     EffectiveThroughput,
     Fitted,
 )
-from isocost.shapes.arrays import join
+from isocost.shapes.arrays import join, stack_shapes
 
 # Rows of one source share their errors, so a source counts as this many at most.
 MOST_ROWS = 30
@@ -50,6 +53,10 @@ UNTUNED = {"nanotron": np.array([0.1, 0.02, 0.2, 0.2, 1.5, 0.5, 1.5])}
 # What a source's table has no column for. Its attention rate is that of the first fused kernels.
 SETTINGS = {"llm-foundry-a100": {"attention_kernel": "flash1"}}
 NUDGE = 1e-4
+# Plans search these for mixtures, though no published mixture was timed on them.
+UNTIMED_STACKS = ("isocost", "torchtitan")
+# About the model's own error on mixtures.
+MOST_OVER_TUNED = 1.1
 
 EXPECTED, LOG_SD = np.array([prior[:2] for prior in PRIORS.values()]).T
 
@@ -172,6 +179,35 @@ def posterior_mode(runs: Runs, kernels: Kernels, start: np.ndarray) -> np.ndarra
     return least_squares(residuals, start, jacobian, ftol=3e-4).x
 
 
+def tuned_mixtures(tables: Collection[SpeedTable]) -> list[SpeedRow]:
+    """The fastest run of each job."""
+    rows = [row for table in tables for row in table.rows if row.shape.experts > 1]
+    rows.sort(key=lambda row: row.tokens_per_s)
+    jobs = {(it.shape, it.gpu, it.gpus, it.context, it.options["precision"]): it for it in rows}
+    return list(jobs.values())
+
+
+def untimed_experts(fitted: Fitted, tuned: list[SpeedRow]) -> float:
+    """The least slowdown of their experts at which untimed stacks promise little over tuned runs.
+
+    Without it they get the maker's kernels and none of that stack's overheads, and a search over
+    stacks picks them for that.
+    """
+
+    def promised(row: SpeedRow, stack: str) -> float:
+        precision = row.options["precision"]
+        setup = make_setup(gpu=row.gpu, stack=stack, precision=precision, balanced_routing=True)
+        batch = row.global_batch or usual_global_batch(row.gpus, row.context)
+        found = fastest_layouts(stack_shapes([row.shape]), row.gpus, batch, row.context, setup)
+        return found.tokens_per_s[0] / row.tokens_per_s
+
+    def excess(slowdown: float) -> float:
+        with shipping(fitted._replace(constants=fitted.constants | {"untimed_experts": slowdown})):
+            return max(promised(*it) for it in product(tuned, UNTIMED_STACKS)) - MOST_OVER_TUNED
+
+    return round(brentq(excess, 1, 4, xtol=0.01), 2) if excess(1) > 0 else 1.0
+
+
 def fit(data: Path, left_out: Collection[str] = ()) -> Fitted:
     sources = {name: paths for name, paths in speed_tables(data).items() if name not in left_out}
     tables = {name: read_source(name, paths) for name, paths in sources.items()}
@@ -180,12 +216,14 @@ def fit(data: Path, left_out: Collection[str] = ()) -> Fitted:
         with shipping(Fitted(constants_at(unknowns), [], [], {})):
             runs = Runs(tables)
         unknowns = posterior_mode(runs, kernels, unknowns)
-    return Fitted(
+    fitted = Fitted(
         constants={name: float(f"{it:.3g}") for name, it in constants_at(unknowns).items()},
         gpus=sorted({setup.gpu.name for setup in runs.tuned_setups}),
         stacks=sorted({setup.runtime.stack for setup in runs.tuned_setups}),
         mixtures=runs.runs.mixture_ranges(runs.runs.rates(constants_at(unknowns))),
     )
+    fitted.constants["untimed_experts"] = untimed_experts(fitted, tuned_mixtures(tables.values()))
+    return fitted
 
 
 def main() -> None:

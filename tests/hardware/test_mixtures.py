@@ -64,6 +64,13 @@ def test_a_plain_all_to_all_sends_every_copy_between_nodes():
         for it in ("torchtitan", "megatron")
     )
     assert plain["experts"] / once["experts"] == pytest.approx(4, rel=0.01)
+    # DeepEP does not run on Ampere.
+    slow = {
+        "gpu": "a100",
+        "internode_gbps_per_node": 8,
+        "layout": replace(SPREAD, recompute="full"),
+    }
+    assert step(**slow)["experts"] == step(stack="torchtitan", **slow)["experts"]
 
 
 def test_a_pipeline_overlaps_expert_traffic_only_with_virtual_stages():
@@ -174,6 +181,21 @@ def test_an_old_profile_that_timed_no_mixture_prices_experts_as_today(stack, tmp
     assert setup.rates.constants["sustained"] == 0.925
     assert setup.rates.load_spread > 0
     assert not setup.warnings_for(QWEN_30B)
+
+
+def test_timing_a_mixture_lifts_the_doubt_about_its_stack():
+    timed = isocost.calibrate(row_of(stack="torchtitan", sharding="zero3", tokens_per_s=100_000))
+    assert make_setup(stack="torchtitan").rates.expert_slowdown > 1.2
+    assert make_setup(stack="isocost", profile=timed).rates.expert_slowdown > 1.2
+    assert make_setup(stack="torchtitan", profile=timed).rates.expert_slowdown == 1
+    assert make_setup(stack="megatron").rates.expert_slowdown == 1
+
+
+@pytest.mark.parametrize("stack", ["isocost", "torchtitan", "megatron", "megatron-core"])
+def test_no_stack_promises_much_more_than_the_8960_that_nvidia_reached(stack):
+    asked = {"gpus": 16, "context": 4096, "global_batch": 1024, "precision": "fp8"}
+    (row,) = isocost.speed(replace(QWEN_30B, qk_norm=True), stack=stack, **asked).rows
+    assert 0.75 < row.tokens_per_s.value / 16 / 8960 < 1.12
 
 
 def test_the_search_promises_little_more_than_tuned_runs_measured(data):

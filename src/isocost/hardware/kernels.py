@@ -102,7 +102,8 @@ def _matmuls(
     routed, flops = share.routed_tokens / experts, None
     ffn_weight = work.routed_share * misalignment(rates, ffn)
     if np.any(is_mixture := work.experts > 1):
-        ffn_weight = ffn_weight * np.where(is_mixture, rates.constants["expert_matmuls"], 1)
+        grouping = rates.constants["expert_matmuls"] * rates.expert_slowdown
+        ffn_weight = ffn_weight * np.where(is_mixture, grouping, 1)
         flops = np.where(is_mixture & rates.wide_experts, rates.head_flops, rates.matmul_flops)
     linears = [
         (1, _linear(rates, tokens, width, work.qkv_columns / tp)),
@@ -179,7 +180,7 @@ def _elementwise(
     activations = hidden * (_UNGATED_TRAFFIC + (_GATED_TRAFFIC - _UNGATED_TRAFFIC) * work.gated)
     passes = _by_fusion(rates, constants["fused_passes"], constants["eager_passes"])
     traffic = (norms + activations) * passes * rates.number_bytes
-    traffic += constants["routing_bytes"] * routed
+    traffic += constants["routing_bytes"] * rates.expert_slowdown * routed
     if np.any(rates.cast_bytes):
         common = split_tokens * work.common_ffn
         around = split_tokens * (4 * work.width + work.qkv_columns + work.value_width)

@@ -42,6 +42,7 @@ from isocost.hardware.throughput import (
     FACTORS,
     Constants,
     EffectiveThroughput,
+    MixtureRanges,
     effective_throughput,
     fitted,
     priced_loss_chunks,
@@ -190,9 +191,22 @@ class Setup:
         """With the fitted constants, or those of a profile that bears on this setup."""
         groups, profile = self.group_spreads(), self.profile
         if profile is None or not groups.keys() & profile.log_factors.keys():
-            return self.throughput(fitted().constants)
-        rates = self.throughput(profile.constants_for(self.runtime)).slowed(self._posterior[0])
-        return replace(rates, memory_factor=profile.memory_factors.get(self.stack_group, 1.0))
+            rates = self.throughput(fitted().constants)
+        else:
+            rates = self.throughput(profile.constants_for(self.runtime)).slowed(self._posterior[0])
+            rates = replace(rates, memory_factor=profile.memory_factors.get(self.stack_group, 1.0))
+        if self._stack_has_timed_mixtures or self.gpu.family == "cpu":
+            return rates
+        return replace(rates, expert_slowdown=rates.constants["untimed_experts"])
+
+    @property
+    def _timed_mixtures(self) -> list[tuple[str, MixtureRanges]]:
+        own = self.profile.mixtures if self.profile and self.is_calibrated else {}
+        return [*fitted().mixtures.items(), *own.items()]
+
+    @property
+    def _stack_has_timed_mixtures(self) -> bool:
+        return self.runtime.traits.measured_as in dict(self._timed_mixtures)
 
     def log_sd(self, work: Workload, layout: LayoutArrays) -> Numbers:
         """Standard deviation of the log speed of a new real run of each configuration.
@@ -210,13 +224,11 @@ class Setup:
         """The standard deviation that a mixture adds where it is unlike any that was measured."""
         if not np.any(work.experts > 1):
             return 0.0
-        own = self.profile.mixtures if self.profile and self.is_calibrated else {}
-        stack, published = self.runtime.traits.measured_as, fitted().mixtures
         return extrapolation_log_sd(
             work,
             place(work, layout, self.rates),
-            [*published.values(), *own.values()],
-            stack_is_measured=stack in published | own and self._prices_experts_fully,
+            [ranges for _, ranges in self._timed_mixtures],
+            stack_is_measured=self._stack_has_timed_mixtures and self._prices_experts_fully,
         )
 
     @property

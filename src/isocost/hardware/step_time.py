@@ -193,8 +193,8 @@ def _expert_seconds(
     inside = work.top_k * (1 - 1 / layout.ep) / rates.link_bytes_per_s
     nodes = layout.ep / group.in_node
     copies = work.top_k * (1 - 1 / nodes)
-    if not np.all(rates.sends_every_copy):
-        copies = np.where(rates.sends_every_copy, copies, other_nodes_reached(nodes, work.top_k))
+    if np.any(once := layout.ep <= rates.most_deduplicated_ep):
+        copies = np.where(once, other_nodes_reached(nodes, work.top_k), copies)
     sending = (
         token_bytes * share.expert_load * np.maximum(inside, copies / rates.network_bytes_per_s)
     )

@@ -27,7 +27,7 @@ class Prior(NamedTuple):
     """The value that takes its term out of the model, for a profile saved before it was added."""
 
 
-# No published run bears on a constant whose log_sd is 0.
+# A log_sd of 0 keeps a constant out of the least-squares fit, as no published run measures it.
 EXPERT_PRIORS = {
     "routing_bytes": Prior(30, 0.5, "bytes moved to sort a number to its expert and back"),
     "expert_us": Prior(20, 0.7, "microseconds that a GPU loses to each of its experts' kernels", 0),
@@ -39,6 +39,7 @@ EXPERT_PRIORS = {
     "host_expert_ms": Prior(0.08, 0.7, "more for each expert that has kernels of its own", 0),
     "ep_exposed": Prior(0.6, 0.4, "share of expert-parallel traffic left exposed by overlap", 1),
     "load_spread": Prior(0.2, 0, "standard deviation of an expert's tokens, over their mean", 0),
+    "untimed_experts": Prior(1, 0, "their matmuls and sorting on a stack with no timed mixture", 1),
     "stack_details": Prior(1, 0, "1 follows how each stack lays out experts and stages", 0),
 }
 PRIORS = {
@@ -116,7 +117,8 @@ FACTORS = ("overall", "matmul", "attention", "memory", "overhead", "link", "netw
 _STREAMING_SHARE = 0.85
 """Share of the datasheet's memory bandwidth that a plain copy reaches."""
 _POWER_LIMITED = ("hopper", "blackwell", "blackwell-ultra")
-_GROUPED_MATMUL = ("hopper", "blackwell", "blackwell-ultra")
+_FROM_HOPPER = ("hopper", "blackwell", "blackwell-ultra")
+_MOST_DEEP_EP = 160
 _HALVINGS: dict[NumberFormat, int] = {"fp8": 1, "fp4": 2}
 GPU_TILE, _CPU_TILE = 128, 8
 # From timing our own trainer on one core of an AMD EPYC. Its 16-bit kernels take longer to start.
@@ -198,8 +200,10 @@ class EffectiveThroughput:
     """Times over that each expert pays its fixed costs. One grouped kernel pays none."""
     wide_experts: Numbers
     """Experts stay in 16 bits when the other matmuls are narrower."""
-    sends_every_copy: Numbers
-    """A token crosses to a node once for each of its experts there."""
+    most_deduplicated_ep: Numbers
+    """Up to this, a token crosses to a node once, and not once for each of its experts there."""
+    expert_slowdown: Numbers = 1.0
+    """Of the experts' matmuls and sorting. See `untimed_experts`."""
     handoff_exposed: Numbers
     unfetched: Numbers
     memory_factor: Numbers = 1.0
@@ -302,7 +306,8 @@ def effective_throughput(
     by_stack = constants["stack_details"] > 0
     # PyTorch's grouped matmul takes 16 bits, and loops over the experts on other GPUs.
     wide_experts = by_stack and stack.kernels == "pytorch"
-    is_grouped = (wide_experts and gpu.family in _GROUPED_MATMUL) or gpu.family == "tpu"
+    is_grouped = (wide_experts and gpu.family in _FROM_HOPPER) or gpu.family == "tpu"
+    has_deep_ep = stack.overlaps_experts and gpu.family in _FROM_HOPPER
     expert_casts = constants["narrow_experts"] if halvings and not wide_experts else 1.0
     padding = constants["padded_experts"] if gpu.family == "hopper" else 1.0
     cast_bytes, own_trainer = _cast_bytes(runtime, constants), stack.name == "isocost"
@@ -357,7 +362,7 @@ def effective_throughput(
         load_spread=0.0 if balanced_routing else constants["load_spread"],
         loops_experts=0.0 if is_grouped else expert_casts,
         wide_experts=wide_experts,
-        sends_every_copy=by_stack and not stack.overlaps_experts,
+        most_deduplicated_ep=has_deep_ep * _MOST_DEEP_EP if by_stack else np.inf,
         handoff_exposed=constants["handoff_exposed"] if stack.overlaps_handoffs else 1.0,
         unfetched=0.0 if stack.prefetches_layers else constants["unfetched"],
         constants=constants,
