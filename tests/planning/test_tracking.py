@@ -157,3 +157,15 @@ def test_a_ladder_of_short_runs_forecasts_a_long_one(data):
     run = only(pd.concat(shown), run=job.run.iloc[0], at=job.tokens.max())
     assert run.finished_runs_used > 2
     assert run.loss.value == pytest.approx(job.loss.iloc[-1], rel=0.004)
+
+
+def test_a_plan_from_a_study_gives_its_own_cooldown():
+    plan = isocost.plan("example:ladder", model="96x3", tokens="10M", gpu="cpu", price=0.05)
+    job = curve()[["run", "tokens", "loss"]].assign(
+        tokens=lambda it: it.tokens * plan.tokens / 2e10
+    )
+    schedule = only(job, plan=plan).schedule
+    assert plan.training.schedule.cooldown != isocost.Schedule().cooldown
+    assert schedule.decay_tokens / schedule.total_tokens == pytest.approx(
+        plan.training.schedule.cooldown, abs=0.01
+    )

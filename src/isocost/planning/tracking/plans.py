@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class _Steps:
     steps: int
     warmup_steps: int
     learning_rate: float
+    schedule: Schedule = field(default_factory=Schedule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class PlanFigures:
     """What tracking reads of a priced plan's JSON."""
 
     params: float
+    active_params: float | None = None
     loss: Estimate | None
     law_name: str
     hours: Estimate
@@ -59,14 +61,14 @@ class PlanFigures:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A plan sets the warm-up, and leaves the rest of its schedule at the defaults."""
+        """Under the names of a table of curves, whose `params` are the active ones."""
         phase = Phase(
             tokens=self.tokens,
             context=self.training.batch_tokens,
             global_batch=1,
-            schedule=Schedule(warmup_steps=self.training.warmup_steps),
+            schedule=replace(self.training.schedule, warmup_steps=self.training.warmup_steps),
         )
-        stated = {"params": self.params, "lr": self.training.learning_rate}
+        stated = {"params": self.active_params or self.params, "lr": self.training.learning_rate}
         return {**phase.schedule_in_tokens(), **stated}
 
     def notes(self, job: Job) -> list[Diagnostic]:
