@@ -124,7 +124,7 @@ def test_a_mixture_keeps_every_limit(goal):
     assert plan.params <= (request.most_params or np.inf) and plan.gpus <= goal.get("gpus", 1e9)
     assert plan.hours.value <= request.most_hours and plan.cost.value <= (request.budget or np.inf)
     assert plan.serving is None or plan.serving.memory_gb <= 20 * (1 + 1e-9)
-    assert plan.best_dense.cost.value > 0 and plan.moe_saving is not None
+    assert plan.best_dense.cost.value > 0 and plan.moe_saving.low < plan.moe_saving.value < 0.9
 
 
 @pytest.mark.parametrize(

@@ -170,3 +170,8 @@ def test_the_shipped_ladder_plans_the_shipped_check():
     assert plan.loss.low < check.loss < plan.loss.high
     assert plan.loss_basis["params"] == pytest.approx(plan.params, rel=0.01)
     assert not plan.warnings
+
+
+def test_a_run_too_short_for_the_studys_batch_is_refused_by_name(law):
+    with pytest.raises(isocost.InputError, match="steps of the study's batch"):
+        isocost.plan(law=law, model="256x4", tokens="1M", gpus=1)

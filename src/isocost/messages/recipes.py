@@ -129,3 +129,12 @@ def config_json_lacks_mup() -> str:
         "config.json gives the model's sizes, and has no keys for μP's multipliers on the logits "
         "and residual branches. Train from run.toml, which has them."
     )
+
+
+@input_error
+def too_few_steps_for_recipe(tokens: float, batch_tokens: float, fewest_steps: int) -> str:
+    return (
+        f"{format_count(tokens)} tokens are under {fewest_steps} steps of the study's batch of "
+        f"{format_count(batch_tokens)}. Raise {option('tokens')} to "
+        f"{fewest_steps * batch_tokens:,.0f}, or give a smaller {option('batch_tokens')}."
+    )

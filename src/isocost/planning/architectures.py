@@ -106,30 +106,38 @@ def _cheapest(search: Search, request: Request) -> Runs:
     return found
 
 
+def _with_rival_for_same_loss(
+    search: Search, plan: CostedCandidates, other: Architecture, *, is_too_slow: bool
+) -> Runs:
+    own: Runs = {plan.architecture: plan}
+    if not is_too_slow and (
+        rival := _cheapest(search, replace(plan.same_loss, architecture=other))
+    ):
+        return own | rival
+    endless = replace(plan.same_loss, deadline_hours=ENDLESS_HOURS, architecture="any")
+    return own | _cheapest(search, endless)
+
+
 def compare_architectures(
     search: Search, plan: CostedCandidates, request: Request
 ) -> Architectures:
     """`request` is the user's, which `plan` answers."""
-    same_loss, loss = plan.same_loss, float(plan.loss[0])
+    either, own = replace(plan.same_loss, architecture="any"), {plan.architecture: plan}
+    other: Architecture = "dense" if plan.architecture == "moe" else "moe"
     if search.space.named:
         hours = request.deadline_hours or max(DEFAULT_DEADLINE_HOURS, plan.central.hours[0])
-        free = replace(same_loss, deadline_hours=hours, exact_gpus=False, global_batch=None)
+        free = replace(either, deadline_hours=hours, exact_gpus=False, global_batch=None)
         search = Search(search.space.lattice)
-        runs = _cheapest(search, replace(free, architecture="any"))
-        return Architectures(search, runs, runs, loss, request)
-    own: Runs = {plan.architecture: plan}
-    other: Architecture = "dense" if plan.architecture == "moe" else "moe"
-    asked = replace(request, architecture=other)
-    if not search.space.architectures(asked):
-        return Architectures(search, own, own, loss, request)
-    rival = None if request.flops is not None else answer_if_any(search, asked)
-    best = own if rival is None else own | {other: rival}
-    if request.goal == "cost" and request.flops is None:
-        return Architectures(search, best, best, loss, request)
-    is_behind = request.flops is None and (rival is None or rival.loss[0] > loss)
-    is_too_slow = request.owns_gpus and is_behind
-    runs = own | ({} if is_too_slow else _cheapest(search, replace(same_loss, architecture=other)))
-    if other not in runs and rival is not None:
-        endless = replace(same_loss, deadline_hours=ENDLESS_HOURS, architecture="any")
-        runs = own | _cheapest(search, endless)
-    return Architectures(search, best if request.flops is None else runs, runs, loss, request)
+        best = same_loss = _cheapest(search, free)
+    elif request.flops is not None:
+        best = same_loss = own | _cheapest(search, replace(either, architecture=other))
+    else:
+        asked = replace(request, architecture=other)
+        rival = answer_if_any(search, asked) if search.space.architectures(asked) else None
+        best = same_loss = own if rival is None else own | {other: rival}
+        if request.goal == "time":
+            same_loss = own | _cheapest(search, either)
+        elif request.goal == "loss" and rival is not None:
+            is_too_slow = request.owns_gpus and rival.loss[0] > plan.loss[0]
+            same_loss = _with_rival_for_same_loss(search, plan, other, is_too_slow=is_too_slow)
+    return Architectures(search, best, same_loss, float(plan.loss[0]), request)

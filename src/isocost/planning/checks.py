@@ -14,6 +14,7 @@ from isocost.laws.shape_effect import LARGEST_WITH_EVIDENCE, RATIOS_WITH_EVIDENC
 from isocost.laws.variables import SPARSITY, Points
 from isocost.messages import architectures, requests
 from isocost.messages import plans as messages
+from isocost.messages.recipes import too_few_steps_for_recipe
 from isocost.planning.bill import Bill
 from isocost.planning.costing import FEWEST_STEPS, CostedCandidates
 from isocost.planning.lattice import WIDEST_EXPERT
@@ -95,6 +96,11 @@ def check_tokens(space: SearchSpace, request: Request) -> None:
         least = space.context
     if request.tokens is not None and request.tokens < least:
         raise messages.plan_tokens_too_few(request.tokens, params, space.context)
+    recipe, is_free = space.loss_model.recipe, not (request.global_batch or request.exact_gpus)
+    if recipe and is_free and request.tokens is not None:
+        batch = float(recipe.batch_tokens(space.arrays).min())
+        if request.tokens < FEWEST_STEPS * batch:
+            raise too_few_steps_for_recipe(request.tokens, batch, FEWEST_STEPS)
 
 
 def check_run(chosen: CostedCandidates, request: Request) -> None:

@@ -289,7 +289,10 @@ def _best_model(plan: PricedPlan, best: BestModel) -> str:
     size = f"{format_count(best.params)} ({best.shape.name}{active})"
     run = f"{size} on {format_count(best.tokens)} tokens"
     if plan.best_for_same_loss is None:
-        return f"{run}: loss {quote_loss(best.loss).value} for {about(plan, best.cost.value)}"
+        reached = f"loss {quote_loss(best.loss).value}"
+        if plan.request.soonest:
+            reached = quote_hours(Estimate(best.hours.value, 0, 2 * best.hours.value)).value
+        return f"{run}: {reached} for {about(plan, best.cost.value)}"
     saved = 1 - best.cost.value / plan.cost.value
     change = _less_or_more(saved)
     return f"{run}: this loss for {change if abs(saved) >= _NOTABLE_SAVING else 'about as much'}"
@@ -305,6 +308,8 @@ def quoted_saving(plan: PricedPlan) -> str | None:
         low, high = (it and it / (it - 1) for it in (saving.high, saving.low))
         saving = Estimate(saving.value / (saving.value - 1), low, high)
     words = f"the {cheaper} costs {_less_or_more(saving.value)} than the {dearer} for this loss"
+    if plan.request.soonest:
+        words = f"in no hurry, {words}"
     if saving.low is None or saving.high is None:
         return words
     interval = f"{_less_or_more(saving.low)} to {_less_or_more(saving.high)}"
