@@ -42,6 +42,22 @@ def test_the_first_chart_sets_a_typed_shape_against_the_best(lab):
     assert extra > 0.3 and float(shown.rstrip("%")) / 100 == pytest.approx(extra, abs=0.02)
 
 
+def test_with_a_corpus_limit_the_plan_lies_on_the_contour_of_its_loss(lab):
+    chart = lab.open("flops=1e23&unique_tokens=100B").locator("[data-chart=plane]")
+    chart.scroll_into_view_if_needed()
+    loss = isocost.plan(flops=1e23, unique_tokens="100B").loss
+    chart.locator(".labels_shown").get_by_text(f"{round(loss, 2):g}", exact=True).wait_for()
+    on_a_contour = """chart => {
+        const dot = [...chart.querySelectorAll(".role-mark.mark-symbol path")].at(-1).getCTM();
+        return [...chart.querySelectorAll(".mark-line path[stroke='#56b4e9']")].some(line => {
+            line.style.strokeWidth = 6;
+            const point = new DOMPoint(dot.e, dot.f).matrixTransform(line.getCTM().inverse());
+            return line.isPointInStroke(point);
+        });
+    }"""
+    assert chart.evaluate(on_a_contour)
+
+
 def test_sliders_follow_what_is_typed(lab):
     page = lab.open("flops=1e22")
     slider = page.get_by_label("FLOPs, as 6ND, as a slider")

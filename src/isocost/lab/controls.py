@@ -138,6 +138,7 @@ def _control(declared: Declared, help_text: str) -> Control:
 
 def _default(help_text: str, default: object) -> str:
     stated = str(default) if type(default) in (str, int) else help_text.partition("Default: ")[2]
+    stated = stated.partition(";")[0]
     return stated.rstrip(".") if len(stated) <= _LONGEST_HINT else ""
 
 

@@ -47,7 +47,7 @@ _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down
 _DASHES = ((), (8, 3), (3, 2), (10, 3, 2, 3))
 _LAW_COLOURS = (
     *(INK, GREEN, PURPLE, ORANGE, "#882255", "#999933", "#332288"),
-    *("#777777", "#117733", "#8c510a", SKY, "#ee3377", "#7b4fd6"),
+    *("#777777", "#117733", "#8c510a", "#44aa99", "#ee3377", "#7b4fd6"),
 )
 """One for each published law, and a number that shares no factor with that of their dashes."""
 LAW_STYLES = len(_LAW_COLOURS) * (len(_DASHES) - 1)

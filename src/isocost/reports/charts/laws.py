@@ -70,6 +70,7 @@ _LANDMARKS = {
 }
 _SAMPLES = 60
 _BAND_SAMPLES = 5
+_REPEATS_IN_CURVES = " The curves allow for repeating your corpus. Best runs are on fresh tokens."
 _CONTOURS, _CONTOURS_APART = 5, 0.01
 _ENDLESS_PARAMS = 1e20
 _MOST_BUDGETS = 10
@@ -321,10 +322,8 @@ def _plane(laws: Sequence[AnyLaw], runs: Runs, marks: list[Dots], *, planned: bo
     [(_, _, twenty)] = _paths([PUBLISHED["rule-of-20"]], least, most)
     dotted = replace(GUIDE, dash=DOTTED, width=1.5)
     layers.append(Line(twenty.params, twenty.tokens, style=dotted, name="20 tokens a parameter"))
-    fresh = "" if runs.unique_tokens is None else ", on fresh tokens"
     for law, style, path in _paths(laws, least, most, runs.sparsity):
-        name = f"best by {law.name}{fresh}"
-        layers.append(Line(path.params, path.tokens, style=style, name=name))
+        layers.append(Line(path.params, path.tokens, style=style, name=f"best by {law.name}"))
     across, up = (replace(axis, low=it[0], high=it[1]) for axis, it in ((PARAMS, x), (TOKENS, y)))
     return Plot(across, up, [*layers, *marks], height=300)
 
@@ -341,7 +340,7 @@ def plane_chart(laws: Sequence[AnyLaw], runs: Runs, *, planned: bool) -> Chart:
         "Loss over size and tokens",
         "The best run for a budget is where its line of equal FLOPs just touches a curve of equal "
         "loss. The known models mark scale only: they were trained on other data."
-        + ("" if runs.unique_tokens is None else " The curves allow for repeating your corpus.")
+        + ("" if runs.unique_tokens is None else _REPEATS_IN_CURVES)
         + runs.caption,
         views,
     )
