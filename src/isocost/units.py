@@ -46,6 +46,8 @@ def format_dollars(dollars: float) -> str:
     """`$0.0042`, `$95.57`, `$1,200`, `$200k`."""
     if not math.isfinite(dollars):
         return format_count(dollars)
+    if dollars < 0:
+        return f"-{format_dollars(-dollars)}"
     if dollars >= 1e5:
         return f"${format_count(dollars, 4)}"
     if dollars >= 1e3:

@@ -169,3 +169,12 @@ def test_a_plan_from_a_study_gives_its_own_cooldown():
     assert schedule.decay_tokens / schedule.total_tokens == pytest.approx(
         plan.training.schedule.cooldown, abs=0.01
     )
+
+
+def test_a_finished_run_is_judged_by_its_measured_loss():
+    plan = isocost.plan(model="1024x16", tokens="20B", gpu="h100", gpus=2)
+    log = curve(1, points=20)
+    result = isocost.track(log.assign(seconds=log.seconds * 100), plan=plan)
+    loss = result.runs[0].plan.loss.forecast
+    assert loss.low == loss.value == loss.high == log.loss.iloc[-1]
+    assert "-$" in str(result) and "borrowed" not in str(result)

@@ -181,10 +181,10 @@ def plan_is_of_one_run(names: Sequence[str]) -> str:
 @diagnostic
 def off_plan(what: str, miss: float) -> str:
     subject = {
-        "loss": "The final loss is heading {} above the plan's",
+        "loss": "The final loss comes to {} above the plan's",
         "tokens_per_s": "Training is {} slower than planned",
-        "hours": "The run is heading {} past its time",
-        "cost": "The bill is heading {} over its budget",
+        "hours": "The run's time comes to {} more than allowed",
+        "cost": "The bill comes to {} over its budget",
     }
     return subject[what].format(f"{miss:.1%}") + "."
 

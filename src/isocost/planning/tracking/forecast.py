@@ -100,7 +100,7 @@ def track_jobs(
         for it in runs
         if it.status == "too_early"
     ]
-    if any(it.loss and it.status != "finished" and not it.finished_runs_used for it in runs):
+    if any(it.fan and it.fan.loss and not it.finished_runs_used for it in runs):
         said.append(messages.annealing_gain_borrowed())
     if plan:
         said += plan.notes(jobs[0])

@@ -102,6 +102,8 @@ def against_plan(
 ) -> AgainstPlan:
     """Every hour so far and to come is billed at the plan's dollars an hour."""
     loss = next(iter(losses(job.curve.schedule.total_tokens, None)), None)
+    if loss and job.finished:
+        loss = Estimate(*[job.curve.last_loss] * 3)
     rate = plan.training_cost.value / plan.hours.value
     deadline, budget = plan.request.deadline_hours, plan.request.budget
     if budget is not None:
