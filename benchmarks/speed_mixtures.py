@@ -60,7 +60,7 @@ def main() -> None:
         [pd.read_csv(path).assign(source=name) for name, paths in tables for path in paths],
         ignore_index=True,
     ).query("experts > 1")
-    runs["is_best"] = runs.tokens_per_s == runs.groupby(JOB).tokens_per_s.transform("max")
+    runs["is_best"] = runs.index.isin(runs.groupby(JOB).tokens_per_s.idxmax())
     for title, is_left_out in (("Shipped constants", False), ("Each source left out", True)):
         found = []
         for source, own in runs.groupby("source"):

@@ -189,7 +189,7 @@ _LAYOUT_RULES = {
     "cp": "It must divide the GPUs and half the context",
     "pp": "It must divide the GPUs, and suit the layers and the embedding",
     "dp": "It must divide the global batch, and dp × tp × pp × cp must equal the GPUs",
-    "ep": "It must divide the experts and the GPUs of one stage",
+    "ep": "It must divide the experts and the GPUs of one stage, and tp divides it in our trainer",
     "micro_batch": "It must divide the global batch over dp",
     "virtual_stages": "It must divide a stage's layers, and pp must divide the micro-batches",
 }
