@@ -8,6 +8,7 @@ import tomli_w
 
 import isocost
 from isocost.config.run_config import merged
+from isocost.config.run_file import read_run_file
 
 LADDER = {"sizes": ["256x4", "512x8"], "experts": [1, 16, 64], "top_k": 4, "shared_experts": 1}
 
@@ -56,8 +57,9 @@ def test_a_ladders_experts_are_checked(study_file, tables, phrase):
 def test_the_example_goes_through_fit_to_a_plan_that_keeps_its_recipe(examples, tmp_path):
     pytest.importorskip("torch")
     shorter = {
-        "ladder": {"sizes": ["16x1", "32x1", "48x1"], "tokens": ["10k", "20k", "40k"]},
+        "ladder": {"sizes": ["16x1", "32x1", "48x1"], "tokens_per_param": [0.5, 1, 2]},
         "data": {"context": 32, "validation_tokens": 4096},
+        "batch": {"sequences": 16},
         "routing": {"score": "softmax"},
     }
     example = tomllib.loads((examples / "sparsity.toml").read_text())
@@ -67,3 +69,14 @@ def test_the_example_goes_through_fit_to_a_plan_that_keeps_its_recipe(examples, 
     assert ((runs["params"] > 2 * runs["active_params"]) == (runs["experts"] == 16)).all()
     assert result.fit.experts.mixtures == 9
     assert isocost.fit(tmp_path / "out/runs").experts.mixtures == 9
+
+    # Runs this short cannot tell the best size, so the plan is given one.
+    goal = {"model": "64x2", "architecture": "moe", "budget": 0.2, "gpu": "h100", "gpus": 1}
+    plan = isocost.plan(law=tmp_path / "out/law.json", **goal, export=tmp_path / "launch")
+    assert plan.params > plan.active_params
+    assert "run_departs_from_recipe" not in [warning.code for warning in plan.warnings]
+    config = read_run_file(tmp_path / "launch/run.toml")
+    assert (config.shape, config.shape.top_k, config.routing.score) == (plan.shape, 2, "softmax")
+    on_cpu = config.changed(device="cpu", compiled=False, cuda_graphs=False)
+    on_cpu = on_cpu.changed(tokens=2048, schedule={"warmup_steps": 1})
+    assert isocost.train(on_cpu, out=tmp_path / "run").active_params == plan.active_params

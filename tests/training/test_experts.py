@@ -92,6 +92,19 @@ def test_no_token_is_dropped_and_no_group_is_empty(mixture, trainer_for, rows, m
     assert trainer.balancer.read_balance() == {"max_expert_load": 4, "idle_experts": 0.75}
 
 
+@pytest.mark.parametrize("width", [16, 128])
+def test_grouped_matmuls_in_bf16_are_each_groups_own(width):
+    random, counts = torch.Generator().manual_seed(0), [1, 64, 37, 5]
+    rows, grad = torch.randn(2, sum(counts), width, generator=random).bfloat16()
+    weight = torch.randn(4, width, width, generator=random).bfloat16()
+    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32)
+    groups = list(zip(rows.split(counts), grad.split(counts), weight, strict=True))
+    outputs = torch.cat([x.float() @ w.float().T for x, _, w in groups])
+    gradients = torch.stack([g.float().T @ x.float() for x, g, _ in groups])
+    found = experts.grouped_mm(rows, weight.mT, ends), experts.grouped_mm(grad.T, rows, ends)
+    torch.testing.assert_close(found, (outputs.bfloat16(), gradients.bfloat16()))
+
+
 @pytest.mark.parametrize("engine", [{"micro_batch": 2}, {"recompute": True}])
 def test_how_a_step_is_computed_changes_no_weight_or_bias(mixture, trainer_for, rows, engine):
     config = mixture.changed(routing={"aux_loss": 1.0}, optimizer={"eps": 1e-4})

@@ -21,6 +21,8 @@ from isocost.training.parallel_dims import ParallelDims, to_local
 MOST_GROUPS = 1023
 """The most experts in one call of the GPU's kernel."""
 
+_MOST_CPU_WEIGHTS_IN_FP32, _CPU_ROWS_MULTIPLE = 2**13, 32
+
 
 # Routing
 
@@ -216,9 +218,27 @@ def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 @grouped_mm.register_kernel("cpu")
-def _grouped_mm_in_fp32(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """oneDNN builds a bf16 kernel for each new number of rows, which costs more than running it."""
-    return functional.grouped_mm(left.float(), right.float(), offs=ends).to(left.dtype)
+def _grouped_mm_on_cpu(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """oneDNN builds a bf16 kernel for each new number of rows, which costs more than running it.
+
+    So small matrices are multiplied in fp32, and for larger ones groups are padded to few lengths.
+    """
+    by_rows = right.dim() == 3
+    weights = left.shape[1 if by_rows else 0] * right.shape[-1]
+    if left.dtype == torch.float32 or weights <= _MOST_CPU_WEIGHTS_IN_FP32:
+        return functional.grouped_mm(left.float(), right.float(), offs=ends).to(left.dtype)
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    spare = -counts % _CPU_ROWS_MULTIPLE
+    shifts = spare.cumsum(0, dtype=torch.int32)
+    places = torch.arange(int(ends[-1])) + (shifts - spare).repeat_interleave(counts)
+    ends = ends + shifts
+
+    def padded(rows: Tensor) -> Tensor:
+        return rows.new_zeros(int(ends[-1]), rows.shape[1]).index_copy_(0, places, rows)
+
+    if by_rows:
+        return functional.grouped_mm(padded(left), right, offs=ends).index_select(0, places)
+    return functional.grouped_mm(padded(left.T).T, padded(right), offs=ends)
 
 
 @grouped_mm.register_fake
