@@ -230,15 +230,15 @@ def _grouped_mm_on_cpu(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     counts = ends.diff(prepend=ends.new_zeros(1))
     spare = -counts % _CPU_ROWS_MULTIPLE
     shifts = spare.cumsum(0, dtype=torch.int32)
-    places = torch.arange(int(ends[-1])) + (shifts - spare).repeat_interleave(counts)
-    ends = ends + shifts
-
-    def padded(rows: Tensor) -> Tensor:
-        return rows.new_zeros(int(ends[-1]), rows.shape[1]).index_copy_(0, places, rows)
-
+    rows = torch.arange(int(ends[-1]))
+    places, ends = rows + (shifts - spare).repeat_interleave(counts), ends + shifts
+    found = rows.new_full((int(ends[-1]),), -1).scatter_(0, places, rows)
+    sources = found.clamp(min=0)
     if by_rows:
-        return functional.grouped_mm(padded(left), right, offs=ends).index_select(0, places)
-    return functional.grouped_mm(padded(left.T).T, padded(right), offs=ends)
+        outputs = functional.grouped_mm(left.index_select(0, sources), right, offs=ends)
+        return outputs.index_select(0, places)
+    right = right.index_select(0, sources).index_fill_(0, (found < 0).nonzero()[:, 0], 0)
+    return functional.grouped_mm(left.T.index_select(0, sources).T, right, offs=ends)
 
 
 @grouped_mm.register_fake
