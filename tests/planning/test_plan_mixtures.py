@@ -148,12 +148,8 @@ def test_memory_can_make_the_dense_model_the_better_one():
     assert plan.moe_saving.value < 0 and "the dense model costs" in str(plan)
 
 
-def test_a_mixture_on_a_stack_that_has_timed_none_is_billed_with_a_margin():
-    run = {"model": "2048x16", "experts": 64, "expert_ffn": 1024, "tokens": "1T", "exact_gpus": 64}
-    timed, untimed = (isocost.plan(**run, stack=it) for it in ("megatron", "torchtitan"))
-    ratios = [it.training_cost.value / it.tuned_cost.value for it in (timed, untimed)]
-    assert ratios[1] / ratios[0] == pytest.approx(1.16, abs=0.01)
-    assert sum(untimed.hours_by_part.values()) == pytest.approx(untimed.hours.value)
+def test_a_stack_that_has_timed_no_mixture_does_not_win_where_memory_is_ample(plan):
+    assert plan.stack == isocost.plan(budget="1k").stack == "megatron"
 
 
 def test_contradictions_are_refused(cli):

@@ -100,14 +100,6 @@ def assumes_usual_mixtures(widest_expert: float, most_sparsity: float) -> str:
 
 
 @diagnostic
-def assumes_untimed_mixture(stack: str, share: float) -> str:
-    return (
-        f"No mixture of experts has been timed on {stack}, so the bill allows {share:.0%} more for "
-        f"its steps. A {option('profile')} with mixtures on that stack takes the place of that."
-    )
-
-
-@diagnostic
 def mixture_shown_by_borrowed_effect() -> str:
     return (
         "The law has seen no mixture of experts, so the best one rests on others' runs. "

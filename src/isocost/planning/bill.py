@@ -76,9 +76,8 @@ class Bill:
 
     @cached_property
     def gap(self) -> Gap:
-        params = self.shape.total_params
         scale = job_scale(self.gpus, self.gpus * self._tokens_in_all / self.tuned.tokens_per_hour)
-        return self.cluster.gap(params, self.gpus, self.shape.experts > 1).at_scale(scale)
+        return self.cluster.gap(self.shape.total_params, self.gpus).at_scale(scale)
 
     @cached_property
     def expected(self) -> CostSamples:
@@ -114,7 +113,7 @@ class Bill:
         """All but the last two sum to the tuned hours."""
         steps = self._tokens_in_all / self.speed.tokens_per_s.value / SECONDS_PER_HOUR
         tuned = self._tokens_in_all / self.tuned.tokens_per_hour
-        slower = tuned * np.exp(self.gap.shortfall + self.gap.untimed)
+        slower = tuned * np.exp(self.gap.shortfall)
         return {
             "steps": steps,
             "start-up": self.tuned.start_up_hours,

@@ -419,9 +419,6 @@ def bill_assumptions(bill: Bill, searched: Sequence[Cluster]) -> Iterator[Diagno
         yield messages.stack_was_chosen(cluster.setup.runtime.stack, list(dict.fromkeys(stacks)))
     if gap.shortfall:
         yield messages.assumes_shortfall(math.expm1(gap.shortfall))
-    if gap.untimed:
-        stack = cluster.setup.runtime.stack
-        yield architectures.assumes_untimed_mixture(stack, math.expm1(gap.untimed))
     slowdown = bill.overheads.slowdown * math.exp(gap.lost_time + gap.stated_lost_time)
     if gap.lost_time_sd or cluster.goodput:
         yield messages.assumes_goodput(float(1 / slowdown), cluster.goodput)

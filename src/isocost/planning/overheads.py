@@ -34,8 +34,6 @@ START_UP_SECONDS = 196
 # Assumed, not measured.
 EVALUATION_SHARE = 0.01
 SPOT_NODE_HOURS = 48.0
-UNTIMED_MIXTURE_SHORTFALL = 0.15
-"""In logs: one standard deviation of such a speed. A search favours what the model overrates."""
 _CPU_START_UP_SECONDS = 3
 _START_UP_SECONDS_PER_DOUBLING = 30
 _FAILURE_NOTICED_HOURS = 10 / 60
@@ -158,12 +156,10 @@ class Gap:
     lost_time_sd: Numbers
     stated_lost_time: Numbers
     """What a stated goodput leaves, in a job of any scale."""
-    untimed: Numbers = 0.0
-    """More shortfall, in a job of any scale, for a mixture on a stack where none was timed."""
 
     @property
     def total(self) -> Numbers:
-        return self.shortfall + self.untimed + self.lost_time + self.stated_lost_time
+        return self.shortfall + self.lost_time + self.stated_lost_time
 
     @property
     def sd(self) -> Numbers:
@@ -179,7 +175,6 @@ class Gap:
             lost_time=self.lost_time * of_mean,
             lost_time_sd=self.lost_time_sd * of_sd,
             stated_lost_time=self.stated_lost_time,
-            untimed=self.untimed,
         )
 
     def stretch(self, gpus: Numbers, speed_log_sd: Numbers, reserve_sds: float) -> Stretch:

@@ -20,14 +20,12 @@ from isocost.hardware.search import best_of_each
 from isocost.hardware.serving import ServingCosts, Traffic, cost_log_sd, serving_costs
 from isocost.hardware.setup import Setup
 from isocost.hardware.step_time import step_seconds
-from isocost.hardware.throughput import fitted
 from isocost.laws.law import MOST_TOKENS
 from isocost.planning.cache import shared_table
 from isocost.planning.lattice import ShapeTable, round_numbers, shape_lattice
 from isocost.planning.layouts import GivenLayout, fastest_as_given
 from isocost.planning.loss_model import LossModel, ModelSize
 from isocost.planning.overheads import (
-    UNTIMED_MIXTURE_SHORTFALL,
     Gap,
     Overheads,
     estimate_overheads,
@@ -145,18 +143,15 @@ class Cluster:
     def estimate_overheads(self, params: Numbers, gpus: Numbers) -> Overheads:
         return estimate_overheads(params, gpus, self.gpu, self.spot_node_hours)
 
-    def gap(self, params: Numbers, gpus: Numbers, is_mixture: Numbers) -> Gap:
+    def gap(self, params: Numbers, gpus: Numbers) -> Gap:
         """That of a large job. Projects on GPUs say nothing of a CPU, which gets none of theirs."""
         on_cpu = self.gpu.family == "cpu"
-        gap = large_job_gap(
+        return large_job_gap(
             estimate_overheads(params, gpus, self.gpu).slowdown,
             fitted_gap(),
             measured=on_cpu or self.setup.is_calibrated,
             goodput=self.goodput or (1.0 if on_cpu else None),
         )
-        own = self.setup.profile.mixtures if self.setup.profile and self.setup.is_calibrated else {}
-        is_timed = on_cpu or self.setup.runtime.traits.measured_as in fitted().mixtures | own
-        return replace(gap, untimed=is_mixture * (0.0 if is_timed else UNTIMED_MIXTURE_SHORTFALL))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +178,6 @@ class Candidates:
     lost_time: Numbers
     lost_time_sd: Numbers
     stated_lost_time: Numbers
-    untimed: Numbers
 
     @property
     def tokens_per_hour(self) -> Numbers:
@@ -448,7 +442,7 @@ class SearchSpace:
             start_up_hours=overheads.start_up_hours * (1 + len(self.later_phases)),
             slowdown=overheads.slowdown,
             dollars_per_hour=gpus * chosen.price,
-            **vars(chosen.gap(params, gpus, self.is_mixture[shape])),
+            **vars(chosen.gap(params, gpus)),
         )
 
     def candidates(
