@@ -85,9 +85,6 @@ class ShapeTable:
             self._built[index] = replace(self.trunks[trunk], **changes)
         return self._built[index]
 
-    def __iter__(self) -> Iterator[Shape]:
-        return (self[index] for index in range(len(self)))
-
     def kept(self, index: Any) -> "ShapeTable":
         return ShapeTable(self.trunks, self.rows[index])
 
