@@ -93,3 +93,11 @@ def test_mfu_is_the_published_studys_and_never_a_guess():
 )
 def test_gpu_kernels_are_sorted_by_kind(name, kind):
     assert kernel_kind(name) == kind
+
+
+def test_a_mixture_is_timed_and_its_table_keeps_its_experts(cli, tmp_path):
+    sizes = "32x2 --experts 8 --top-k 2 --expert-ffn 16 --vocab 256 --context 16 --global-batch 4"
+    (row,) = cli("bench --steps 1 --repeats 1 --json", sizes, "-o", tmp_path / "s.csv").json["rows"]
+    assert row["params"] - row["active_params"] == 2 * 6 * 3 * 32 * 16
+    assert row["breakdown"].keys() >= {"routing", "matmul"}
+    assert "experts" in (tmp_path / "s.csv").read_text().partition("\n")[0].split(",")

@@ -189,9 +189,10 @@ def test_routing_is_part_of_a_mixtures_identity_alone(config, mixture):
     ("change", "phrase"),
     [
         ({"shape": {"ffn": 20}}, "multiples of 8"),
-        ({"shape": {"dense_ffn": 0}}, "Give both"),
-        ({"shape": {"dense_layers": 3}}, "fewer dense layers"),
+        ({"shape": {"dense_ffn": 0}}, "Give its width"),
+        ({"shape": {"dense_layers": 3}}, "fewer than the 3 layers"),
         ({"shape": {"experts": 1, "top_k": 1}}, "Only a mixture has shared_ffn"),
+        ({"shape": {"experts": 1}}, "Only a mixture has top_k"),
         ({"shape": {"shared_gate": True}}, "shared_gate"),
         ({"ep": 2}, "nproc-per-node 2"),
     ],

@@ -104,8 +104,11 @@ def _parse_shape(sizes: Any) -> Any:
     for name, size in sizes.items():
         if type(size) is not _SIZE_TYPES[name]:
             raise messages.shape_size_type(name, size, is_switch=_SIZE_TYPES[name] is bool)
-    usual = {"top_k": USUAL_TOP_K} if sizes.get("experts", 1) > 1 else {}
-    return make_shape(**usual | sizes)
+    if sizes.get("experts", 1) > 1:
+        sizes.setdefault("top_k", USUAL_TOP_K)
+    elif stray := [name for name in ("top_k", "expert_ffn") if sizes.get(name, 1) != 1]:
+        raise messages.sizes_need_experts(stray)
+    return make_shape(**sizes)
 
 
 Count = Annotated[int, Range(gt=0, le=10**18), Parsed(_parse_count)]

@@ -19,6 +19,11 @@ def shape_size_type(name: str, value: object, *, is_switch: bool) -> str:
 
 
 @input_error
+def sizes_need_experts(sizes: Sequence[str]) -> str:
+    return f"Only a mixture has {', '.join(sizes)}. Give experts too, or leave that out."
+
+
+@input_error
 def warmup_overlaps_decay(warmup_steps: int, steps: int) -> str:
     return (
         f"A warm-up of {warmup_steps:,} steps does not end before the decay of a run of "

@@ -183,16 +183,8 @@ def trainer_cannot_build_shape(unsupported: Sequence[str], supported: Sequence[s
 
 
 @input_error
-def sizes_need_experts(sizes: Sequence[str]) -> str:
-    return f"Only a mixture has {', '.join(sizes)}. Give experts too, or leave that out."
-
-
-@input_error
-def dense_layers_incomplete(dense_layers: int, dense_ffn: int, layers: int) -> str:
-    return (
-        f"dense_layers is {dense_layers} and dense_ffn is {dense_ffn}. Give both, with fewer "
-        f"dense layers than the model's {layers}."
-    )
+def dense_layers_need_ffn() -> str:
+    return "dense_ffn is 0, and each of the trainer's layers has a feed-forward. Give its width."
 
 
 @input_error

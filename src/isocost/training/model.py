@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from isocost.config.run_config import GROUPED_MULTIPLE, NORM_EPS, ROTARY_BASE, Routing
 from isocost.messages import training as messages
+from isocost.messages.config import sizes_need_experts
 from isocost.shapes.shape import Dimensions, Shape
 from isocost.training.experts import Experts, Router, Routes, combine, dispatch
 from isocost.training.loss import SummedLoss
@@ -43,11 +44,11 @@ def check_buildable(shape: Shape) -> None:
         raise messages.rotary_needs_even_head_dim(shape.head_dim)
     if shape.experts == 1:
         if stray := [name for name in _MIXTURE_SIZES if getattr(shape, name)]:
-            raise messages.sizes_need_experts(stray)
+            raise sizes_need_experts(stray)
     elif shape.width % GROUPED_MULTIPLE or shape.ffn % GROUPED_MULTIPLE:
         raise messages.experts_need_aligned_sizes(shape.width, shape.ffn, GROUPED_MULTIPLE)
-    if shape.dense_layers >= shape.layers or (shape.dense_layers and not shape.dense_ffn):
-        raise messages.dense_layers_incomplete(shape.dense_layers, shape.dense_ffn, shape.layers)
+    if shape.dense_layers and not shape.dense_ffn:
+        raise messages.dense_layers_need_ffn()
 
 
 @dataclass(frozen=True, kw_only=True)
