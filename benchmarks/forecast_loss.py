@@ -2,8 +2,9 @@
 
 Usage: ISOCOST_DATA=FOLDER python benchmarks/forecast_loss.py
 
-"Standard" cuts forecast ten times the fitted compute, at a table's top and at a fifth of it.
-"All" adds lower cuts, gaps of 4 to 100, and tables of as few as nine runs.
+Each table is cut at its largest compute and at smaller ones. The fit sees the runs up to the cut
+over the gap, and forecasts those within a factor of 3 of the cut. A shift moves every loss by that
+share of the table's lowest, as another corpus might. Scaling the losses changes no error.
 """
 
 import sys
@@ -24,20 +25,25 @@ from isocost.laws.rows import sample_of
 from isocost.laws.variables import Sample
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
-from learn_prior import Cut, cuts_of, learn, read_tables, study_of
+from learn_prior import Cut, cuts_of, learn_beliefs, read_tables, study_of
+
+SHIFTS = (0, -0.25, 0.5)
+GAPS = (10, 100)
 
 
 def both_laws(sample: Sample, prior: Prior) -> tuple[Law, Law]:
-    ours = forecast(sample, best_forecast_form(sample, prior), prior)
+    ours = forecast(sample, best_forecast_form(sample, prior), prior, 200)
     return law_of(ours, sample), law_of(fit_form(sample, FORMS["chinchilla"], 0), sample)
 
 
-def score_loss(cut: Cut, prior: Prior) -> dict[str, object]:
+def score_loss(cut: Cut, prior: Prior, shift: float) -> dict[str, object]:
+    cut = cut.shifted(shift)
     (law, plain), truth = both_laws(cut.small, prior), cut.large.loss
     value, low, high = np.array([(e.value, e.low, e.high) for e in law.predict(cut.large.points)]).T
     return {
         "study": cut.study,
-        "standard": cut.place in ((1, 10), (5, 10)) and len(cut.small) >= 15,
+        "shift": shift,
+        "gap": cut.gap,
         "error": np.abs(value / truth - 1).mean(),
         "chinchilla": np.abs(plain.loss(cut.large.points) / truth - 1).mean(),
         "coverage": ((low <= truth) & (truth <= high)).mean(),
@@ -71,15 +77,16 @@ def show(title: str, scores: pd.DataFrame) -> None:
 def main() -> None:
     tables, losses, sizes = read_tables(), [], []
     for study in sorted(set(map(study_of, tables))):
-        prior = learn({name: rows for name, rows in tables.items() if study_of(name) != study})
+        prior = learn_beliefs(
+            {name: rows for name, rows in tables.items() if study_of(name) != study}
+        )
         for name, rows in tables.items():
             if study_of(name) == study:
-                losses += [score_loss(cut, prior) for cut in cuts_of(name, rows)]
+                cuts = [cut for cut in cuts_of(name, rows) if cut.gap in GAPS]
+                losses += [score_loss(cut, prior, shift) for cut in cuts for shift in SHIFTS]
                 sizes += score_sizes(name, rows, prior)
-    scores = pd.DataFrame(losses)
-    standard = scores.pop("standard")
-    show("Loss, standard cuts", scores[standard])
-    show("Loss, all cuts", scores)
+    for (shift, gap), scores in pd.DataFrame(losses).groupby(["shift", "gap"], sort=False):
+        show(f"Loss at {gap} times, shifted {shift:+.0%}", scores.drop(columns=["shift", "gap"]))
     show("Best size against measured valleys, in logs", pd.DataFrame(sizes))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from learn_prior import read_tables, study_of
+from learn_prior import VAGUE, read_tables, study_of
 
 from isocost.laws.coefficients import CoefficientSamples
 from isocost.laws.consensus import CENTRE_FLOPS, FORM, PINNED_RUNS, Sweeps, consensus_law
@@ -27,8 +27,6 @@ LEAST_FLOPS = 1e17
 LOCALITY = 0.3
 """A run's weight is its compute to this power."""
 PENALTY = Huber(0.005)
-WEAK_PRIOR = ((-2.0, -0.5, 0.0), (0.6, 1.0, 1.0))
-"""Centres and spreads of the first three features. It holds what a narrow sweep leaves free."""
 INDEPENDENT_RUNS = 50
 
 
@@ -37,7 +35,8 @@ def fit_table(sample: Sample) -> dict[str, object]:
     problem = Problem(FORM, sample.runs)
     weights = sample.flops**LOCALITY / (sample.flops**LOCALITY).sum()
     trust = min(INDEPENDENT_RUNS, len(sample)) / PENALTY.delta**2
-    centres, spreads = np.array(WEAK_PRIOR)
+    # A weak prior holds the exponents that a narrow sweep leaves free, and not the floor.
+    centres, spreads = np.array([VAGUE.decay, VAGUE.gamma, VAGUE.balance, (0, np.inf)]).T
     terms = [
         ObjectiveTerm(problem, sample.log_loss, PENALTY, trust * weights),
         ObjectiveTerm(lambda it: main_features(problem, it), centres, PseudoHuber(), spreads**-2),
@@ -48,7 +47,7 @@ def fit_table(sample: Sample) -> dict[str, object]:
     log_flops = weights @ np.log(sample.flops)
     work = log_flops - np.log(6)
     log_size = (np.log(alpha * a / (beta * b)) + beta * work) / (alpha + beta)
-    features = [*main_features(problem, unknowns)[0][0], work - 2 * log_size]
+    features = [*main_features(problem, unknowns)[0][0, :-1], work - 2 * log_size]
     return dict(zip(FEATURES, features, strict=True), log_flops=log_flops, surface=surface)
 
 

@@ -23,7 +23,7 @@ def test_a_plan_from_nothing_is_by_the_consensus_and_says_what_its_loss_means():
 
 @pytest.mark.parametrize("budget", ["100", "100k", "100M"])
 def test_a_plan_from_nothing_is_about_as_long_as_real_compute_optimal_runs(budget):
-    plan = isocost.plan(budget=budget, gpu="h100")
+    plan = isocost.plan(budget=budget, gpu="h100", architecture="dense")
     assert 10 < plan.tokens / plan.params < 70
 
 

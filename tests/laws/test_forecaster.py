@@ -131,6 +131,53 @@ def test_the_backtest_never_sees_the_runs_that_it_forecasts(sweep):
     assert any("backtest" in warning for warning in fit.warnings)
 
 
+def test_the_backtest_also_spans_the_widest_gap_that_leaves_nine_runs(sweep):
+    runs = sweep(0.002)
+    work = np.sort(runs.params * runs.tokens)
+    backtest = isocost.fit(runs).backtest
+    assert backtest.widest.runs_fitted == 9
+    assert backtest.widest.compute_ratio == approx(work[-1] / work[8])
+    assert backtest.widest.runs_tested == backtest.runs_tested
+    assert backtest.widest.width > backtest.width
+    assert isocost.fit(sweep(0.002, sizes=3, ratios=(10, 20, 40))).backtest.widest is None
+
+
+@pytest.mark.parametrize("unit", [0.3, 1 / np.log(2)])
+def test_the_unit_of_the_loss_changes_no_forecast(sweep, unit):
+    runs, asked = sweep(0.005, sizes=4), Points(1e10, 3e11)
+    runs["loss"] = runs.loss**1.3
+    scaled = law_from(runs.assign(loss=unit * runs.loss))
+    assert scaled.loss(asked) == approx(unit * law_from(runs).loss(asked), rel=0.003)
+
+
+@pytest.mark.parametrize("floor", [0.2, 1.8, 8.0])
+def test_noisy_runs_overrule_the_prior_on_the_floor(sweep, true_loss, floor):
+    law = law_from(sweep(0.003, floor=floor))
+    (loss,) = law.predict(Points(2e10, 1e12))
+    assert loss.low < true_loss(2e10, 1e12, floor=floor) < loss.high
+    assert loss.value == approx(true_loss(2e10, 1e12, floor=floor), rel=0.02)
+
+
+@pytest.mark.parametrize("shift", [0, -0.25, 0.5])
+def test_public_sweeps_are_covered_at_100_times_whatever_their_floor(data, shift):
+    covered = []
+    for name in ("chinchilla", "farseer", "llama3", "loss-to-loss-fineweb", "overtraining-c4"):
+        runs = pd.read_csv(data / f"loss/{name}.csv")
+        runs["loss"] += shift * runs.loss.min()
+        share = (work := runs.params * runs.tokens.astype(float)) / work.max()
+        large = runs[share > 1 / 3]
+        found = law_from(runs[share <= 0.01]).predict(Points(large.params, large.tokens))
+        covered.append(
+            np.mean([e.low < y < e.high for e, y in zip(found, large.loss, strict=True)])
+        )
+    assert np.mean(covered) >= 0.8
+
+
+def test_the_law_stays_near_the_small_runs_that_it_barely_weighs(data):
+    fit = isocost.fit(data / "loss/loss-to-loss-fineweb.csv")
+    assert np.abs(fit.runs.residuals).mean() < 0.01
+
+
 def test_tiny_real_runs_are_forecast_within_their_intervals():
     fit = isocost.fit("example:ladder")
     assert fit.backtest.coverage >= 0.6

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from isocost.laws.expert_fit import FittedExperts
 from isocost.laws.forms import FORMS, AnyForm
 from isocost.laws.groups import Saving
 from isocost.laws.law import Law
-from isocost.laws.variables import Counting, Sample
+from isocost.laws.variables import Counting, Sample, nearby_groups
 from isocost.messages import laws as messages
 from isocost.results import EVIDENCE, Result
 from isocost.shapes.arrays import FloatArray
@@ -29,8 +29,11 @@ _GAPS = (10, 5, 3, 2)
 """The fitted runs have at most the largest compute over the first of these that leaves enough."""
 _TESTED_WITHIN = 3
 _ENOUGH_RUNS = 6
+_WIDEST_RUNS, _WIDEST_MODELS = 9, 3
+"""The least that the widest gap leaves to fit."""
+_SAME_BUDGET = 0.1
 _MOST_TESTED = 1000
-_RESAMPLES = 200
+_RESAMPLES = 100
 _POOR_COVERAGE = 0.5
 
 Fitter = Callable[[Sample, AnyForm, int], Law]
@@ -63,6 +66,8 @@ class Backtest:
     width: float | None
     chinchilla_error: float | None
     """The error of the paper's method on the same split."""
+    widest: Backtest | None = None
+    """At the widest gap that leaves nine runs of three models, if at least twice as wide."""
     trials: tuple[Trial, ...] = field(metadata=EVIDENCE)
 
     def warnings(self) -> list[Diagnostic]:
@@ -71,18 +76,37 @@ class Backtest:
         return [messages.backtest_failed(self.error)]
 
 
-def backtest(
-    sample: Sample, form: AnyForm, fit: Fitter, *, with_chinchilla: bool
-) -> Backtest | None:
-    """Refit on the smaller runs and forecast the largest. None where too few would be left."""
+def backtest(sample: Sample, form: AnyForm, fit: Fitter, *, in_full: bool) -> Backtest | None:
+    """Refit on the smaller runs and forecast the largest. None where too few would be left.
+
+    `in_full` adds the paper's method and the widest gap.
+    """
     share = sample.flops / sample.flops.max()
     for gap in _GAPS:
         small = sample.take(share <= 1 / gap)
         if len(small) >= _ENOUGH_RUNS and (small.models.max() > 0 or form.only == "tokens"):
-            tested = np.flatnonzero(share > 1 / min(gap, _TESTED_WITHIN))
-            large = sample.take(tested[:: 1 + len(tested) // _MOST_TESTED])
-            return _score(small, large, form, fit, with_chinchilla)
-    return None
+            break
+    else:
+        return None
+    tested = np.flatnonzero(share > 1 / min(gap, _TESTED_WITHIN))
+    large = sample.take(tested[:: 1 + len(tested) // _MOST_TESTED])
+    found = _score(small, large, form, fit, in_full)
+    if found and in_full and 2 * (least := _least_to_fit(small)) <= small.flops.max():
+        smallest = small.take(small.flops <= least)
+        return replace(found, widest=_score(smallest, large, form, fit, in_full))
+    return found
+
+
+def _least_to_fit(sample: Sample) -> float:
+    """The least compute up to which there are enough runs and models; infinite if none is."""
+    order = np.argsort(sample.flops)
+    firsts = np.sort(np.unique(sample.models[order], return_index=True)[1])
+    if len(order) < _WIDEST_RUNS or len(firsts) < _WIDEST_MODELS:
+        return np.inf
+    # Runs of one budget differ a little in 6ND, and stay together.
+    budgets = nearby_groups(sample.flops, _SAME_BUDGET)
+    last = order[max(_WIDEST_RUNS - 1, firsts[_WIDEST_MODELS - 1])]
+    return float(sample.flops[budgets <= budgets[last]].max())
 
 
 def _score(

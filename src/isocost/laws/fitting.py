@@ -42,7 +42,7 @@ from isocost.laws.law import (
     best_sizes,
     estimate_from,
 )
-from isocost.laws.objective import PRIOR, FunctionProblem, Prior, textbook_prior
+from isocost.laws.objective import PRIOR, FunctionProblem, Prior, textbook_prior, with_unknown_floor
 from isocost.laws.recipe import recipe_of
 from isocost.laws.repeats import OVERFITTING, on_fresh_data
 from isocost.laws.routes import (
@@ -97,7 +97,7 @@ def fit_audited(
     counting: Counting,
     resamples: int | None,
     *,
-    with_chinchilla: bool = False,
+    in_full: bool = False,
 ) -> tuple[Law, Fitted, Backtest | None]:
     """The law, the fit behind it with every one of its refits, and its backtest."""
     named = resolve_form(form)
@@ -125,7 +125,7 @@ def fit_audited(
         )
     if law.unknown_best_size is None:
         law = _widened_to_isoflop(law, isoflop_curves(*_of_usual_kind(audit, sample)))
-    tested = backtest(sample, chosen, _bare_law, with_chinchilla=with_chinchilla and not audit.only)
+    tested = backtest(sample, chosen, _bare_law, in_full=in_full and not audit.only)
     found = [*audit.warnings, *about_recipe, *_fit_warnings(law, sample, audit, resamples)]
     if repeats and "unique_tokens" not in sample.runs:
         found.append(messages.form_ignores_repeats(chosen.name))
@@ -317,7 +317,9 @@ def route_allocator(table: RunTable, route: Route, *, counting: Counting = "tota
     return replace(
         allocator_through(route, optima, spread),
         counting=counting,
-        frontier=law_of(forecast(optima, FORECAST_FORMS["forecaster"]), optima),
+        frontier=law_of(
+            forecast(optima, FORECAST_FORMS["forecaster"], with_unknown_floor(PRIOR)), optima
+        ),
         recipe=recipe,
         warnings=(*audit.warnings, *about_recipe),
     )
@@ -327,9 +329,7 @@ def analyse(
     table: RunTable, form: str | AnyForm | None, counting: Counting, resamples: int | None
 ) -> Fit:
     audit = audit_runs(table, resolve_form(form))
-    return _fit_result(
-        table, audit, *fit_audited(audit, form, counting, resamples, with_chinchilla=True)
-    )
+    return _fit_result(table, audit, *fit_audited(audit, form, counting, resamples, in_full=True))
 
 
 def analyse_groups(
@@ -353,7 +353,7 @@ def analyse_groups(
         try:
             audits[name] = audit = audit_runs(groups[name])
             if name == baseline:
-                fit = fit_audited(audit, form, counting, resamples, with_chinchilla=True)
+                fit = fit_audited(audit, form, counting, resamples, in_full=True)
                 result = _fit_result(groups[name], audit, *fit)
             else:
                 laws[name] = _group_law(result, audit)

@@ -1,9 +1,8 @@
 """The default fit, built to forecast runs larger than those it is given.
 
 No formula holds over a whole sweep, so runs count for more the nearer they are to the best one.
-How much nearer, and how far to trust them over the prior, cannot be known from a small sweep.
-The forecast is therefore the mean of many refits, each with its own such choices, its own
-resample of the runs and its own draw from the prior.
+Their errors are mostly shared, so against the prior n runs count as √n independent ones. The
+forecast is the mean of many refits, each with its own resample of the runs and draw from the prior.
 """
 
 import math
@@ -20,44 +19,41 @@ from isocost.laws.objective import (
     paired_normals,
     prior_terms,
     textbook_prior,
+    with_unknown_floor,
 )
 from isocost.laws.solver import Huber, ObjectiveTerm, Student, information, solve
 from isocost.laws.variables import Sample
 from isocost.shapes.arrays import FloatArray
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-3
 
 _DEGREES = 5.0
-_FIRST_TRUST = 25.0
 _USUAL_NOISE = 0.005
 _USUAL_NOISE_RUNS = 2
 """The usual noise counts as much as this many residuals."""
 _LEAST_NOISE = 1e-5
 _NOISE_ROUNDS = 12
-_NOISE_LOCALITY = 0.7
-_LEADING_RUNS = 6
-_MOST_LEAD = 2.0
 
 _NEGLIGIBLE = 1e-4
 
 _SHORT_RUNS = Term("T", "tokens", 1.5)
 """Runs of few steps lose more than the main terms say. This keeps them from bending the rest."""
 
-_TRUST = (5.0, 80.0)
-"""The runs count as this many independent ones in all: their errors are mostly shared."""
-_LOCALITY = (0.4, 1.4)
-_EQUAL_SHARE = 0.4
+LOCALITY = 1.3
+"""See `Pilot.weights`. The first fit and the noise take half, so that more runs bear on them."""
+_UNKNOWN_FLOOR_SHARE = 0.2
+"""The share of refits that leave the floor to the runs, in case the corpus is unlike web text."""
+_EQUAL_SHARE = 0.25
 """The share of refits in which size and tokens grow alike, as several studies found."""
-_JITTER = 0.7
-"""Below one, since resampling the runs brings in part of their noise already."""
-_SHARED_NOISE = 0.2
-"""The share of the noise's variance that the runs of one model have in common."""
-_TEXTBOOK_LOG_ODDS = -2.0
+_TEXTBOOK_LOG_ODDS = -4.0
 _MOST_TEXTBOOK_SHARE = 0.95
-_UNREMARKABLE = 0.1
+_UNREMARKABLE, _RULED_OUT = 0.1, 1e-3
+"""Chances that noise would make the pattern in the Chinchilla form's residuals."""
 _FEWEST_REFITS = 60
-_REACH = (1, 3, 10, 30, 100, 1e3, 1e4)
-"""Multiples of the runs' compute at which the refits are averaged."""
+_REACH = (1, 10, 100, 1e4)
+"""Multiples of the best run's compute at which the refits are averaged."""
+_NEAR_WEIGHT = 0.1
+_STARTS = 3
 
 _REPEATED = 1.5
 _FEWEST_SHAPES = 6
@@ -85,6 +81,10 @@ class Pilot:
         weights = self.counts * np.exp(locality * self.progress)
         return weights / weights.sum(axis=-1, keepdims=True)
 
+    def trusted(self, weights: FloatArray) -> FloatArray:
+        """Scaled to sum to the number of independent runs that the table is worth."""
+        return weights * np.sqrt(len(self.sample)) / weights.sum(axis=-1, keepdims=True)
+
     def data_term(self, weights: FloatArray, jitter: FloatArray | float = 0.0) -> ObjectiveTerm:
         observed = self.sample.log_loss + jitter
         return ObjectiveTerm(self.problem, observed, Student(self.noise, _DEGREES), weights)
@@ -95,7 +95,7 @@ class Pilot:
     def beliefs(
         self, shifts: np.random.Generator | None = None, count: int = 1
     ) -> list[ObjectiveTerm]:
-        return prior_terms(self.problem, self.prior, self.sample.loss.min(), shifts, count)
+        return prior_terms(self.problem, self.prior, self.sample, shifts, count)
 
     def settled(self, locality: float) -> "Pilot":
         """Refitted, with every run trusted in full, until the noise is what the fit leaves."""
@@ -111,7 +111,8 @@ class Pilot:
         terms = self.objective(np.ones(len(self.sample)))
         solution = solve(terms, self.unknowns[None], tolerance=TOLERANCE)
         matrix = information(terms, solution.best) + np.eye(len(self.unknowns)) / 4
-        beliefs = [self.prior.decay, self.prior.gamma, self.prior.balance, self.prior.minor_term]
+        prior = self.prior
+        beliefs = [prior.decay, prior.gamma, prior.balance, prior.floor, prior.minor_term]
         volume = np.linalg.slogdet(matrix)[1] / 2 + sum(np.log(spread) for _, spread in beliefs)
         return float(-solution.cost[0] - len(self.sample) * np.log(self.noise) - volume)
 
@@ -131,21 +132,20 @@ class Pilot:
         return replace(self, unknowns=unknowns, noise=max(float(noise), _LEAST_NOISE))
 
 
-def pilot_fit(sample: Sample, form: PowerLawForm, prior: Prior) -> Pilot:
+def pilot_fit(
+    sample: Sample, form: PowerLawForm, prior: Prior, locality: float = LOCALITY / 2
+) -> Pilot:
     sample, counts = sample.thinned()
     problem = Problem(form, sample.runs)
     starts = problem.starts(sample.loss)
     by_compute = np.log(sample.flops / sample.flops.max())
     pilot = Pilot(sample, counts, problem, prior, starts[0], by_compute, 2 * _USUAL_NOISE)
-    terms = pilot.objective(_FIRST_TRUST * pilot.weights(0.5))
+    terms = pilot.objective(len(sample) * pilot.weights(locality))
     unknowns = solve(terms, starts, tolerance=TOLERANCE).best
     floor = np.exp(unknowns[problem.index["E"]])
     log_excess = np.log(np.maximum(np.exp(problem.log_loss(unknowns)) - floor, 1e-12))
     progress = (log_excess.min() - log_excess) / np.exp(prior.decay[0])
-    # One or two runs far ahead of the rest must not be left to settle the fit alone.
-    lead = -np.sort(progress)[-_LEADING_RUNS:][0]
-    progress = progress * min(1.0, _MOST_LEAD / max(lead, 1e-9))
-    return replace(pilot, unknowns=unknowns, progress=progress).settled(_NOISE_LOCALITY)
+    return replace(pilot, unknowns=unknowns, progress=progress).settled(locality)
 
 
 def chance_of_pattern(sample: Sample) -> float:
@@ -229,8 +229,8 @@ def _varies_in_shape(sample: Sample) -> bool:
 def _cross_validation_error(sample: Sample, form: PowerLawForm, prior: Prior) -> float:
     pilot = pilot_fit(sample, form, prior)
     folds = pilot.sample.models % _FOLDS
-    weights = pilot.weights(0.5) * (folds != np.arange(_FOLDS)[:, None])
-    terms = pilot.objective(_TRUST[1] * weights)
+    weights = pilot.weights(LOCALITY / 2) * (folds != np.arange(_FOLDS)[:, None])
+    terms = pilot.objective(len(folds) * weights)
     refits = solve(terms, np.tile(pilot.unknowns, (_FOLDS, 1)), tolerance=TOLERANCE).unknowns
     predicted = pilot.problem(refits)[0][folds, np.arange(len(folds))]
     return float(np.abs(predicted - pilot.sample.log_loss).mean())
@@ -240,78 +240,84 @@ def forecast(
     sample: Sample, form: PowerLawForm, prior: Prior = PRIOR, refits: int = DRAWS
 ) -> Fitted:
     pilot = pilot_fit(sample, form, prior)
-    unknowns = _refits(pilot, max(refits, _FEWEST_REFITS))
+    textbook, share = _textbook_fit(sample, pilot)
+    if share > 0.5:
+        # Far from the prior, the first fit may have stopped short and taken its misses for noise.
+        pilot = replace(textbook, prior=prior).settled(0.0)
+    unknowns = _refits(pilot, textbook, share, max(refits, _FEWEST_REFITS))
     draws = CoefficientSamples.of(form, **pilot.problem.coefficients(unknowns))
     surface = _mean_coefficients(pilot, draws)
     residuals = np.log(surface.loss(pilot.sample.runs)[0]) - pilot.sample.log_loss
-    data_term = pilot.data_term(pilot.weights(1.0))
-    objective = pilot.weights(1.0) @ data_term.penalty(residuals)[0]
+    weights = pilot.weights(LOCALITY)
+    objective = weights @ pilot.data_term(weights).penalty(residuals)[0]
     error = form_error(pilot.sample, pilot.noise, prior.bend, prior)
     return Fitted(surface, draws, error, float(objective))
 
 
-def _refits(pilot: Pilot, count: int) -> FloatArray:
+def _refits(pilot: Pilot, textbook: Pilot, textbook_share: float, count: int) -> FloatArray:
     """(count, K) unknowns. The generator is seeded, so one table always gives one law."""
     random = np.random.default_rng(0)
-    sample = pilot.sample
-    textbook = replace(pilot, prior=textbook_prior(pilot.prior)).settled(0.0)
-    textbook_pairs = round(_textbook_share(pilot, textbook) * count / 2)
-    equal_pairs = round(_EQUAL_SHARE * (count // 2 - textbook_pairs))
-    equal = replace(pilot, prior=replace(pilot.prior, equal_exponents=True))
-    whole = np.ones((2 * textbook_pairs, len(sample)))
+    textbook_pairs = round(textbook_share * count / 2)
+    pairs = count // 2 - textbook_pairs
+    unknown, equal = round(_UNKNOWN_FLOOR_SHARE * pairs), round(_EQUAL_SHARE * pairs)
+    jitter = textbook.noise * paired_normals(random, 2 * textbook_pairs, len(pilot.sample))
     return np.concatenate(
         [
-            _local_fits(pilot, count // 2 - textbook_pairs - equal_pairs, random),
-            _local_fits(equal, equal_pairs, random),
-            _jittered_fits(textbook, whole, textbook.noise, random),
+            _resampled_fits(pilot, pairs - unknown - equal, random),
+            _resampled_fits(replace(pilot, prior=with_unknown_floor(pilot.prior)), unknown, random),
+            _resampled_fits(
+                replace(pilot, prior=replace(pilot.prior, equal_exponents=True)), equal, random
+            ),
+            _fits(textbook, np.ones_like(jitter), jitter, random),
         ]
     )
 
 
-def _local_fits(pilot: Pilot, pairs: int, random: np.random.Generator) -> FloatArray:
-    """Refits that each draw a trust, a locality and a weight for every training run."""
-    trust = np.minimum(np.geomspace(*_TRUST, pairs), len(pilot.sample))[:, None]
-    locality = random.permutation(np.linspace(*_LOCALITY, pairs))[:, None]
-    weights = np.repeat(trust * pilot.weights(locality), 2, axis=0)
-    resampled = weights * random.exponential(size=weights.shape)[:, pilot.sample.trunks]
-    resampled *= weights.sum(axis=1, keepdims=True) / resampled.sum(axis=1, keepdims=True)
-    return _jittered_fits(pilot, resampled, _JITTER * pilot.noise, random)
+def _resampled_fits(pilot: Pilot, pairs: int, random: np.random.Generator) -> FloatArray:
+    """A Bayesian bootstrap: each refit draws a weight for every training run."""
+    luck = random.exponential(size=(2 * pairs, len(pilot.sample)))[:, pilot.sample.trunks]
+    return _fits(pilot, pilot.trusted(pilot.weights(LOCALITY) * luck), 0.0, random)
 
 
-def _textbook_share(pilot: Pilot, textbook: Pilot) -> float:
-    """The chance that the Chinchilla form is exact here, and all else is independent noise."""
+def _textbook_fit(sample: Sample, pilot: Pilot) -> tuple[Pilot, float]:
+    """The Chinchilla form's fit, and the chance that it is exact but for independent noise."""
+    if (chance := chance_of_pattern(pilot.sample)) < _RULED_OUT:
+        return pilot, 0.0
+    textbook = pilot_fit(sample, pilot.problem.form, textbook_prior(pilot.prior), locality=0.0)
     log_odds = _TEXTBOOK_LOG_ODDS + textbook.log_evidence() - pilot.settled(0.0).log_evidence()
-    # Evidence takes the residuals for random. Where they plainly are not, it is discounted.
-    log_odds += 2 * min(0.0, np.log(chance_of_pattern(pilot.sample) / _UNREMARKABLE))
-    return float(min(_MOST_TEXTBOOK_SHARE, (1 + np.tanh(log_odds / 2)) / 2))
+    # Evidence takes the residuals for random. Where they may not be, it is discounted.
+    log_odds += 2 * min(0.0, np.log(chance / _UNREMARKABLE))
+    return textbook, float(min(_MOST_TEXTBOOK_SHARE, (1 + np.tanh(log_odds / 2)) / 2))
 
 
-def _jittered_fits(
-    pilot: Pilot, weights: FloatArray, noise: float, random: np.random.Generator
+def _fits(
+    pilot: Pilot, weights: FloatArray, jitter: FloatArray | float, random: np.random.Generator
 ) -> FloatArray:
-    """A fit for each row of weights, with fresh noise on the losses and a draw from the prior."""
-    count, models = len(weights), pilot.sample.models
-    shared = paired_normals(random, count, models.max() + 1)[:, models]
-    own = paired_normals(random, count, len(models))
-    jitter = noise * (np.sqrt(_SHARED_NOISE) * shared + np.sqrt(1 - _SHARED_NOISE) * own)
-    beliefs = pilot.beliefs(random, count)
-    terms, starts = (
-        [pilot.data_term(weights, jitter), *beliefs],
-        np.tile(pilot.unknowns, (count, 1)),
-    )
+    """A fit for each row of weights, with `jitter` on the log losses and a draw from the prior."""
+    terms = [pilot.data_term(weights, jitter), *pilot.beliefs(random, len(weights))]
+    starts = np.tile(pilot.unknowns, (len(weights), 1))
     return solve(terms, starts, tolerance=TOLERANCE, steps=40).unknowns
 
 
 def _mean_coefficients(pilot: Pilot, draws: CoefficientSamples) -> CoefficientSamples:
-    """The one set of coefficients nearest to the draws' mean, at the runs and far beyond them."""
+    """The one set of coefficients nearest to the draws' mean, from the best run to far beyond it.
+
+    The refits barely see the small runs. Among those, a fit that weighs all runs alike settles
+    what the mean leaves free.
+    """
     chosen = np.argsort(pilot.progress)[np.linspace(0, len(pilot.sample) - 1, 40).astype(int)]
-    growth = np.repeat(np.sqrt(_REACH), len(chosen))
-    runs = dict(pilot.sample.take(np.tile(chosen, len(_REACH))).runs)
-    for name in runs:
-        runs[name] = runs[name] * growth ** (1 / 3 if name in ("width", "layers") else 1)
-    problem = Problem(pilot.problem.form, runs)
-    mean = np.log(draws.loss(runs)).mean(axis=0)
-    start = {k: v[0] for k, v in pilot.problem.coefficients(pilot.unknowns[None]).items()}
-    data_term = ObjectiveTerm(problem, mean, Huber(1e-3))
-    unknowns = solve([data_term], problem.unknowns(start)[None], tolerance=TOLERANCE).unknowns
+    growth = np.sqrt(np.outer(_REACH, np.exp(-pilot.progress[chosen]))).ravel()
+    near = pilot.sample.take(chosen).runs
+    far = {
+        name: np.tile(each, len(_REACH)) * growth ** (1 / 3 if name in ("width", "layers") else 1)
+        for name, each in near.items()
+    }
+    problem = Problem(pilot.problem.form, {name: np.append(far[name], near[name]) for name in near})
+    terms = pilot.objective(len(pilot.sample) * pilot.weights(0.0))
+    even = solve(terms, pilot.unknowns[None], tolerance=TOLERANCE).best
+    wanted = np.log(draws.loss(far)).mean(axis=0), pilot.problem.log_loss(even)[chosen]
+    weights = np.append(np.ones_like(growth), np.full(len(chosen), _NEAR_WEIGHT))
+    data_term = ObjectiveTerm(problem, np.concatenate(wanted), Huber(1e-3), weights)
+    starts = problem.unknowns(draws.resized(_STARTS).arrays).T
+    unknowns = solve([data_term], starts, tolerance=TOLERANCE / 10).best[None]
     return CoefficientSamples.of(draws.form, **problem.coefficients(unknowns))

@@ -12,7 +12,7 @@ import numpy as np
 from isocost.laws.forms import AnyForm, Coefficient, Coefficients, Form, PowerLawForm
 from isocost.laws.repeats import PUBLISHED_REPEATS
 from isocost.laws.solver import Huber, ObjectiveTerm, Student, solve
-from isocost.laws.variables import Variables, run_variables
+from isocost.laws.variables import Sample, Variables, run_variables
 from isocost.messages import laws as messages
 from isocost.shapes.arrays import FloatArray
 
@@ -28,9 +28,11 @@ _DIFFERENCE = 1e-7
 _OFF_THE_BOUND = 0.01
 _NO_EFFECT = 1e-6
 
-_DEGREES = 4.0
-_FLOOR = (-0.45, 0.5)
-"""The floor against the lowest loss."""
+_DEGREES = 8.0
+_FLOOR_PLACES = np.log([[1e16, 5], [1e19, 20], [1e22, 200]])
+"""The least, usual and most FLOPs and tokens per parameter at which the floor was measured."""
+_UNKNOWN_FLOOR = 0.5
+"""A spread that leaves the floor to the runs."""
 _SIZE_AGAINST_DATA = (0.0, 2.0)
 _SHAPE_EXPONENT = (-0.5, 0.5)
 _EQUAL_SPREAD = 0.05
@@ -267,6 +269,11 @@ class Prior:
     gamma: Belief
     balance: Belief
     """alpha/beta."""
+    floor: Belief
+    """E over the lowest loss, in a sweep that ends at 1e19 FLOPs and 20 tokens per parameter.
+    Unlike the beliefs above, it fails when the loss is shifted, as by another kind of text."""
+    floor_trend: tuple[float, float]
+    """The slopes of that centre in the logs of those two."""
     bend: float
     """See `FormError`."""
     plain_bend: float
@@ -283,15 +290,40 @@ class Prior:
 
 
 PRIOR = Prior(
-    decay=(-2.11, 0.25), gamma=(-0.81, 0.49), balance=(0.32, 0.25), bend=0.08, plain_bend=0.22
+    decay=(-2.15, 0.28),
+    gamma=(-0.82, 0.4),
+    balance=(0.29, 0.23),
+    floor=(-0.63, 0.08),
+    floor_trend=(0.033, -0.051),
+    bend=0.06,
+    plain_bend=0.22,
 )
 
 
+def with_unknown_floor(prior: Prior) -> Prior:
+    return replace(prior, floor=(prior.floor[0], _UNKNOWN_FLOOR))
+
+
 def textbook_prior(prior: Prior) -> Prior:
-    """The Chinchilla form, with little said about its exponents."""
-    return replace(
-        prior, decay=(-1.85, 0.45), gamma=(0.0, 0.1), balance=(0.0, 0.6), minor_term=(-9.0, 1.0)
-    )
+    """The Chinchilla form, with little said about its exponents or its floor."""
+    exponents: dict[str, Any] = {"decay": (-1.85, 0.45), "gamma": (0.0, 0.1), "balance": (0.0, 0.6)}
+    return replace(with_unknown_floor(prior), minor_term=(-9.0, 1.0), **exponents)
+
+
+def floor_offsets(sample: Sample) -> tuple[FloatArray, FloatArray]:
+    """Where the three best runs lie from the usual place: within the measured range, and beyond."""
+    least, usual, most = _FLOOR_PLACES
+    best = sample.take(np.argsort(sample.loss)[:3])
+    place = np.log([best.flops, best.runs["tokens"] / best.runs["params"]]).mean(axis=1)
+    within = np.clip(place, least, most)
+    return within - usual, place - within
+
+
+def floor_belief(prior: Prior, sample: Sample) -> Belief:
+    """Of log E. Past the measured range the trend may or may not go on: it widens the belief."""
+    within, beyond = (float(each @ prior.floor_trend) for each in floor_offsets(sample))
+    centre, spread = prior.floor
+    return sample.log_loss.min() + centre + within, float(np.hypot(spread, beyond))
 
 
 def _joint_student(scores: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
@@ -304,26 +336,27 @@ def _joint_student(scores: FloatArray) -> tuple[FloatArray, FloatArray, FloatArr
 
 
 def main_features(problem: Problem, unknowns: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """The logs of decay, gamma and balance (B, 3), and their derivatives (B, K, 3)."""
-    places = [problem.index[name] for name in ("alpha", "beta", "gamma")]
-    alpha, beta, gamma = unknowns[:, places].T
+    """The logs of decay, gamma, balance and E (B, 4), and their derivatives (B, K, 4)."""
+    places = [problem.index[name] for name in ("alpha", "beta", "gamma", "E")]
+    alpha, beta, gamma, floor = unknowns[:, places].T
     log_share = beta - np.logaddexp(alpha, beta)
-    jacobian = np.zeros((*unknowns.shape, 3))
-    jacobian[:, places] = [[0, 0, 1], [1, 0, -1], [1, 1, 0]]
+    jacobian = np.zeros((*unknowns.shape, 4))
+    jacobian[:, places] = [[0, 0, 1, 0], [1, 0, -1, 0], [1, 1, 0, 0], [0, 0, 0, 1]]
     jacobian[:, places[:2], 0] += np.exp(log_share)[:, None] * [1, -1]
-    return np.stack([gamma + alpha + log_share, gamma, alpha - beta], axis=1), jacobian
+    return np.stack([gamma + alpha + log_share, gamma, alpha - beta, floor], axis=1), jacobian
 
 
 def prior_terms(
     problem: Problem,
     prior: Prior,
-    lowest_loss: float,
+    sample: Sample,
     shifts: np.random.Generator | None = None,
     count: int = 1,
 ) -> list[ObjectiveTerm]:
     """The prior as parts of an objective. With `shifts`, `count` problems each get a draw of it."""
-    centres, spreads = np.array([prior.decay, prior.gamma, prior.balance]).T
-    contrasts, minor_centres = _minor_beliefs(problem, prior, lowest_loss)
+    floor = floor_belief(prior, sample)
+    centres, spreads = np.array([prior.decay, prior.gamma, prior.balance, floor]).T
+    contrasts, minor_centres = _minor_beliefs(problem, prior)
 
     def main(unknowns: FloatArray) -> tuple[FloatArray, FloatArray]:
         features, jacobian = main_features(problem, unknowns)
@@ -337,7 +370,7 @@ def prior_terms(
 
     return [
         ObjectiveTerm(main, drawn(centres / spreads), _joint_student),
-        ObjectiveTerm(minor, drawn(minor_centres), Student(1.0, 8.0)),
+        ObjectiveTerm(minor, drawn(minor_centres), Student(1.0, _DEGREES)),
     ]
 
 
@@ -347,16 +380,12 @@ def paired_normals(random: np.random.Generator, count: int, size: int) -> FloatA
     return (half * [[1], [-1]]).reshape(count, size)
 
 
-def _minor_beliefs(
-    problem: Problem, prior: Prior, lowest_loss: float
-) -> tuple[FloatArray, FloatArray]:
+def _minor_beliefs(problem: Problem, prior: Prior) -> tuple[FloatArray, FloatArray]:
     """Broad beliefs that hold what the runs leave free: contrasts (K, m), centres (m,)."""
     unit = dict(zip(problem.index, np.eye(len(problem.index)), strict=True))
     main_terms = (unit["A"] + unit["B"]) / 2
-    beliefs = [
-        (unit["E"], np.log(lowest_loss) + _FLOOR[0], _FLOOR[1]),
-        (unit["A"] - unit["B"], *_SIZE_AGAINST_DATA),
-    ]
+    # Runs of one size, or of one length, cannot tell the two main terms apart.
+    beliefs = [(unit["A"] - unit["B"], *_SIZE_AGAINST_DATA)]
     for term in problem.form.terms[2:]:
         beliefs.append((unit[term.scale] - main_terms, *prior.minor_term))
         if isinstance(term.exponent, str):

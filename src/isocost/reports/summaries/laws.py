@@ -215,6 +215,13 @@ def _backtest_notes(backtest: Backtest | None) -> list[str]:
         )
     if backtest.chinchilla_error is not None:
         notes.append(f"The Chinchilla paper's method misses by {backtest.chinchilla_error:.2%}.")
+    if widest := backtest.widest:
+        held = "" if widest.coverage is None else f", and its intervals hold {widest.coverage:.0%}"
+        notes.append(
+            f"At the widest gap, from the {widest.runs_fitted:,} smallest runs to "
+            f"{float(f'{widest.compute_ratio:.2g}'):,.0f} times their compute, it misses by "
+            f"{widest.error:.2%}{held}."
+        )
     return notes
 
 
