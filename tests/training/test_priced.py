@@ -77,10 +77,11 @@ def test_peak_memory_and_traffic_are_as_priced(name):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{}, {"width": 3072, "heads": 24, "kv_heads": 12, "experts": 48, "ffn": 1152}]
+    "sizes",
+    [{}, {"width": 3072, "heads": 24, "kv_heads": 12, "experts": 48, "ffn": 1152, "shared_ffn": 0}],
 )
 def test_the_trainer_takes_every_layout_that_is_searched_for_a_mixture(sizes):
-    config = run_of(SPARSE | {"dense_layers": 1, "dense_ffn": 4096} | sizes, 96)
+    config = run_of(SPARSE | {"dense_layers": 1, "dense_ffn": 4608} | sizes, 96)
     work = make_workload(stack_shapes([config.shape]), config.phase.context, 24, 96)
     given = stack_layouts([{"micro_batch": 1, "recompute": "none"}])
     found = every_layout(work, make_setup(gpu="h100", stack="isocost"), given)

@@ -145,7 +145,10 @@ def _ep_options(c: LayoutCandidates) -> np.ndarray:
     options = _common_divisors(c.of_work("gpus") / c.layout.pp, experts, most=most)
     if c.setup.runtime.traits.splits_each_expert:
         return options
-    return _only(options, (experts == 1)[:, None] | _is_whole(options / c.layout.tp[:, None]))
+    # Each tensor-parallel GPU then routes an equal share of the tokens.
+    shares_tokens = _is_whole(c.of_work("context") / c.layout.tp)[:, None]
+    suits_tp = shares_tokens & _is_whole(options / c.layout.tp[:, None])
+    return _only(options, (experts == 1)[:, None] | suits_tp)
 
 
 def _sharding_options(c: LayoutCandidates) -> np.ndarray:
