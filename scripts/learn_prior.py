@@ -7,6 +7,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from isocost.laws.audit import audit_runs
 from isocost.laws.classic import fit_form
 from isocost.laws.coefficients import CoefficientSamples
 from isocost.laws.fitting import law_of
-from isocost.laws.forecaster import FORECAST_FORMS, LOCALITY, forecast, pilot_fit
+from isocost.laws.forecaster import FORECAST_FORMS, LOCALITY, forecast, pilot_fit, prior_mixture
 from isocost.laws.forms import FORMS
 from isocost.laws.law import Law
 from isocost.laws.objective import PRIOR, Prior, Problem, floor_belief, floor_offsets, main_features
@@ -45,7 +46,6 @@ RIDGE = 3.0
 BENDS = np.arange(0.02, 0.8, 0.005)
 SHIFT, SHIFTED_COVERAGE = -0.25, 0.88
 """The forecaster's intervals must also hold where every loss moves by this share of the lowest."""
-PLAIN_COVERAGE = 0.94
 DIVISORS = {10: (1, 4, 16), 30: (1, 3, 10), 100: (1, 3.2, 10, 32)}
 """For each gap from fitted to tested compute: the table's largest compute over the tested."""
 
@@ -101,21 +101,28 @@ def features(rows: pd.DataFrame) -> np.ndarray:
 def misses_by_floor(cut: Cut, prior: Prior) -> np.ndarray:
     """The log miss of each tested run at each of `FLOORS`."""
     pilot = pilot_fit(cut.small, FORM, prior)
-    data, main, minor = pilot.objective(pilot.trusted(pilot.weights(LOCALITY)))
-    moves = np.outer(FLOORS - prior.floor[0], [0, 0, 0, 1 / floor_belief(prior, cut.small)[1]])
-    terms = [data, replace(main, observed=main.observed + moves), minor]
-    unknowns = solve(terms, np.tile(pilot.unknowns, (len(FLOORS), 1)), tolerance=1e-4).unknowns
-    fits = CoefficientSamples.of(FORM, **pilot.problem.coefficients(unknowns))
-    return np.log(fits.loss(cut.large.runs) / cut.large.loss).T
+    weights, starts = (
+        pilot.trusted(pilot.weights(LOCALITY)),
+        np.tile(pilot.unknowns, (len(FLOORS), 1)),
+    )
+    misses = 0
+    for each, share in prior_mixture(prior):
+        data, main, minor = replace(pilot, prior=each).objective(weights)
+        moves = np.outer(FLOORS - each.floor[0], [0, 0, 0, 1 / floor_belief(each, cut.small)[1]])
+        terms = [data, replace(main, observed=main.observed + moves), minor]
+        unknowns = solve(terms, starts, tolerance=1e-3).unknowns
+        fits = CoefficientSamples.of(FORM, **pilot.problem.coefficients(unknowns))
+        misses += share * np.log(fits.loss(cut.large.runs) / cut.large.loss).T
+    return misses
 
 
 def with_best_floor(cuts: list[Cut], prior: Prior) -> Prior:
     """The floor that forecasts best. A whole sweep's own is too loosely fitted to average."""
     fine = np.linspace(FLOORS[0], FLOORS[-1], 81)
     errors = [
-        # Errors grow about as the cube root of the gap.
+        # Wide gaps have larger errors, and must not decide alone.
         np.mean([np.abs(np.interp(fine, FLOORS, run)) for run in misses_by_floor(cut, prior)], 0)
-        / np.cbrt(cut.gap)
+        / np.sqrt(cut.gap)
         for cut in cuts
     ]
     offsets = np.array([floor_offsets(cut.small)[0] for cut in cuts])
@@ -140,12 +147,9 @@ def coverage(law: Law, runs: Sample, bend: float) -> float:
     return np.mean([e.low <= loss <= e.high for e, loss in zip(forecasts, runs.loss, strict=True)])
 
 
-def least_bend(cuts: list[Cut], laws: list[Law], wanted: float) -> float:
-    def covers(bend: float) -> bool:
-        covered = [coverage(law, cut.large, bend) for law, cut in zip(laws, cuts, strict=True)]
-        return mean_by_study(cuts, covered) >= wanted
-
-    return round(float(BENDS[bisect_left(BENDS, True, key=covers)]), 3)
+def mean_coverage(cuts: list[Cut], laws: list[Law], bend: float) -> float:
+    pairs = zip(laws, cuts, strict=True)
+    return mean_by_study(cuts, [coverage(law, cut.large, bend) for law, cut in pairs])
 
 
 def learn_beliefs(tables: dict[str, pd.DataFrame]) -> Prior:
@@ -159,17 +163,18 @@ def learn_beliefs(tables: dict[str, pd.DataFrame]) -> Prior:
     return with_best_floor([cut for each in tables.items() for cut in cuts_of(*each)], prior)
 
 
-def learn_bends(tables: dict[str, pd.DataFrame], prior: Prior) -> Prior:
-    cuts = [cut for each in tables.items() for cut in cuts_of(*each)]
+def learn_bend(cuts: list[Cut], prior: Prior) -> Prior:
     shifted = [cut.shifted(SHIFT) for cut in cuts]
     laws = [law_of(forecast(cut.small, FORM, prior, 60), cut.small) for cut in shifted]
+    least = bisect_left(BENDS, SHIFTED_COVERAGE, key=partial(mean_coverage, shifted, laws))
+    return replace(prior, bend=round(float(BENDS[least]), 3))
+
+
+def print_plain_coverage(cuts: list[Cut]) -> None:
+    """`plain_bend` is checked and not refitted, since the published laws' intervals rest on it."""
     fits = [(cut, fit_form(cut.small, FORMS["chinchilla"], 100)) for cut in cuts]
-    fits = [(cut, law_of(fitted, cut.small)) for cut, fitted in fits if fitted.draws]
-    return replace(
-        prior,
-        bend=least_bend(shifted, laws, SHIFTED_COVERAGE),
-        plain_bend=least_bend(*map(list, zip(*fits, strict=True)), PLAIN_COVERAGE),
-    )
+    cuts, laws = zip(*((cut, law_of(it, cut.small)) for cut, it in fits if it.draws), strict=True)
+    print(f"The paper's method covers {mean_coverage(cuts, laws, PRIOR.plain_bend):.0%}")
 
 
 def print_besiroglu_uncertainty() -> None:
@@ -182,5 +187,7 @@ def print_besiroglu_uncertainty() -> None:
 
 if __name__ == "__main__":
     tables = read_tables()
-    print(learn_bends(tables, learn_beliefs(tables)))
+    cuts = [cut for each in tables.items() for cut in cuts_of(*each)]
+    print(learn_bend(cuts, learn_beliefs(tables)))
+    print_plain_coverage(cuts)
     print_besiroglu_uncertainty()

@@ -254,23 +254,27 @@ def forecast(
     return Fitted(surface, draws, error, float(objective))
 
 
+def prior_mixture(prior: Prior) -> list[tuple[Prior, float]]:
+    """The priors that the resampled refits take, each with its share of them."""
+    return [
+        (prior, 1 - _UNKNOWN_FLOOR_SHARE - _EQUAL_SHARE),
+        (with_unknown_floor(prior), _UNKNOWN_FLOOR_SHARE),
+        (replace(prior, equal_exponents=True), _EQUAL_SHARE),
+    ]
+
+
 def _refits(pilot: Pilot, textbook: Pilot, textbook_share: float, count: int) -> FloatArray:
     """(count, K) unknowns. The generator is seeded, so one table always gives one law."""
     random = np.random.default_rng(0)
     textbook_pairs = round(textbook_share * count / 2)
-    pairs = count // 2 - textbook_pairs
-    unknown, equal = round(_UNKNOWN_FLOOR_SHARE * pairs), round(_EQUAL_SHARE * pairs)
+    priors, shares = zip(*prior_mixture(pilot.prior), strict=True)
+    pairs = np.diff(np.round(np.cumsum([0, *shares]) * (count // 2 - textbook_pairs))).astype(int)
+    refits = [
+        _resampled_fits(replace(pilot, prior=prior), each, random)
+        for prior, each in zip(priors, pairs, strict=True)
+    ]
     jitter = textbook.noise * paired_normals(random, 2 * textbook_pairs, len(pilot.sample))
-    return np.concatenate(
-        [
-            _resampled_fits(pilot, pairs - unknown - equal, random),
-            _resampled_fits(replace(pilot, prior=with_unknown_floor(pilot.prior)), unknown, random),
-            _resampled_fits(
-                replace(pilot, prior=replace(pilot.prior, equal_exponents=True)), equal, random
-            ),
-            _fits(textbook, np.ones_like(jitter), jitter, random),
-        ]
-    )
+    return np.concatenate([*refits, _fits(textbook, np.ones_like(jitter), jitter, random)])
 
 
 def _resampled_fits(pilot: Pilot, pairs: int, random: np.random.Generator) -> FloatArray:

@@ -1,6 +1,7 @@
 """The objective of a fit: a form's residuals on given runs, and the prior.
 
-`scripts/learn_prior.py` measures the values in `PRIOR`. The other beliefs are set, and broad.
+`scripts/learn_prior.py` measures the values in `PRIOR`, but for the floor's spread and
+`plain_bend`. The other beliefs are set, and broad.
 """
 
 from dataclasses import dataclass, replace
@@ -290,11 +291,11 @@ class Prior:
 
 
 PRIOR = Prior(
-    decay=(-2.15, 0.28),
+    decay=(-2.15, 0.27),
     gamma=(-0.82, 0.4),
-    balance=(0.29, 0.23),
-    floor=(-0.63, 0.08),
-    floor_trend=(0.033, -0.051),
+    balance=(0.28, 0.23),
+    floor=(-0.59, 0.08),
+    floor_trend=(0.031, -0.054),
     bend=0.06,
     plain_bend=0.22,
 )

@@ -2,7 +2,8 @@
 
 The published laws are Step Law (Li et al. 2025) and that of DeepSeek LLM (2024). The cost of
 another batch size, and its learning rate, are fitted to the Step Law grid by
-scripts/fit_batch_penalty.py.
+scripts/fit_batch_penalty.py. That grid retunes only the learning rate, so other Adam settings may
+make a small batch cheaper. C in DeepSeek's law is taken as 6ND.
 """
 
 from collections.abc import Mapping

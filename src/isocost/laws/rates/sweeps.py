@@ -1,7 +1,9 @@
 """The best learning rate and batch of a sweep, a law fitted to many, and what `rates` returns.
 
 A sweep's optimum is the minimum of a parabola in the log of the setting. A law is ridge regression
-of the log optima on log N and log D, with Step Law's exponents as the prior.
+of the log optima on log N and log D, with Step Law's exponents as the prior. Its interval is where
+a new sweep would find its best. Repeats are averaged, an optimum at a grid's edge is kept with a
+warning, and the learning rate is retuned for each batch.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,8 @@
 """Each task's accuracy for a planned run, and the compute for a target accuracy.
 
 The forecast has two steps, as in the OLMo ladder (Bhagia et al. 2024): a scaling law gives the
-loss, and the task's curve gives accuracy from loss. Draws of both make the intervals.
+loss, and the task's curve gives accuracy from loss. Draws of both make the intervals, with the
+scatter between runs and a 25% uncertainty in the curve's slope past the best run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
