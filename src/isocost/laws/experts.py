@@ -109,8 +109,8 @@ class ExpertEffect:
 # The spreads of v and s alone are set, and broad. With the drift, the interval at 1e23 FLOPs spans
 # the published laws of Ludziejewski, Krajewski and Tian et al.
 BORROWED_EXPERTS = ExpertEffect(
-    coefficients=(0.52, 0.089, 0.04),
-    root=((0.25, 0, 0), (0.25, 0.5, 0), (0, 0, 0.8)),
+    coefficients=(0.516, 0.11, 0.046),
+    root=((0.24, 0, 0), (0.24, 0.5, 0), (0, 0, 0.8)),
     flops=3e20,
     drift=0.04,
 )
