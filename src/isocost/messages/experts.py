@@ -15,7 +15,7 @@ def _times(span: Sequence[float]) -> str:
 
 
 @input_error
-def more_active_than_total(row: int, active: float, total: float) -> str:
+def active_and_total_disagree(row: int, active: float, total: float) -> str:
     return (
         f"Row {row} has {format_count(active)} active parameters of {format_count(total)} in all. "
         "Give both in one unit, with params as the total."

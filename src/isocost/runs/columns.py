@@ -129,6 +129,11 @@ def _spellings(header: str) -> tuple[tuple[str, float, bool], ...]:
     return tuple(found)
 
 
+def header_words(header: str) -> list[str]:
+    """Its words joined by `_`, with and without a prefix or a unit."""
+    return [spelling for spelling, _, _ in _spellings(header)]
+
+
 def _takes_unit(column: Column, unit: float) -> bool:
     return unit == 1 or column.kind in ("number", "count") or (column.kind == "loss" and unit < 1)
 
@@ -247,7 +252,12 @@ SHAPE_COLUMNS = (
     Column("kv_heads", "count", _names("n_kv_heads num_kv_heads num_key_value_heads")),
     Column("head_dim", "count", _names("d_head head_size")),
     Column("vocab", "count", _names("vocab_size vocabulary vocabulary_size")),
-    Column("experts", "count", _names("num_experts num_local_experts")),
+    Column(
+        "experts",
+        "count",
+        _names("num_experts num_local_experts"),
+        pattern="(?:moe_)?(?:n|num|number_of)_(?:moe_|routed_)?experts",
+    ),
     Column("top_k", "count", preferred=_names("num_experts_per_tok")),
     Column("qk_norm", "flag"),
     Column("gated", "flag"),

@@ -4,12 +4,15 @@ A token costs 6 FLOPs for each parameter that it passes through, so in a table t
 `params` is the active count, and `idle_params` the rest of the total.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from itertools import permutations
 
 import numpy as np
 
 from isocost.errors import Diagnostic
 from isocost.messages import experts as messages
+from isocost.runs.columns import COLUMNS, header_words, is_known
 from isocost.runs.raw_table import Array, Arrays
 from isocost.runs.run_table import IDLE, RUN_ID, group_ids, last_rows
 from isocost.shapes.shape import Shape
@@ -18,14 +21,58 @@ _DENSE = 1.05
 """Two counts of a dense model differ by less than this factor."""
 _AGREEMENT = 0.02
 """A shape is a run's whole shape if it gives the stated count so closely."""
+_MOST_SPARSITY = 1e4
+"""Counts that are further apart are in different units."""
+_FEWEST_PARAMS = 1e4
+_LARGEST_VOCAB, _WIDEST_RATIO = 2**18, 256
+
+_SAYS_ACTIVE = re.compile(r"(n_?)?(act|active|activated)|n_?a")
+_SAYS_TOTAL = re.compile(r"(n_?)?tot(al)?")
+
+
+def _says(pattern: re.Pattern[str], header: str) -> bool:
+    return any(map(pattern.fullmatch, header_words(header)))
+
+
+def may_be_size(header: str) -> bool:
+    """Whether a header may name either size, if only beside the other: `Total (B)`, `Na`."""
+    is_loose = _says(_SAYS_ACTIVE, header) or _says(_SAYS_TOTAL, header)
+    return is_loose or is_known([COLUMNS["params"]], header)
+
+
+def _largest_embedding(inner: Array) -> Array:
+    """Untied, for 12 × layers × width² other parameters at the widest usual shape."""
+    return np.asarray(2 * _LARGEST_VOCAB * np.cbrt(inner * _WIDEST_RATIO / 12))
+
+
+def find_sizes(counts: Mapping[str, Array]) -> tuple[str, str] | None:
+    """The headers of the total and the active count, if two of these columns are those.
+
+    The lesser must be named as active, or fall short by more than an embedding could explain.
+    """
+
+    def says_active(header: str) -> bool:
+        return _says(_SAYS_ACTIVE, header) or is_known([COLUMNS["active_params"]], header)
+
+    for larger, lesser in permutations(sorted(counts, key=says_active, reverse=True), 2):
+        known = (counts[larger] > 0) & (counts[lesser] > 0)
+        total, active = counts[larger][known], counts[lesser][known]
+        in_order = (active > _FEWEST_PARAMS) & (active < _DENSE * total)
+        if says_active(larger) or not known.any() or not in_order.all():
+            continue
+        is_sparse = total - active > _largest_embedding(active)
+        if says_active(lesser) or (is_sparse.any() and (total < _MOST_SPARSITY * active).all()):
+            return larger, lesser
+    return None
 
 
 def use_active(arrays: Arrays, active: Array) -> None:
     """Make `params` the active count, where that is known."""
     total = arrays.get("params", np.full(len(active), np.nan))
-    if (wrong := active > _DENSE * total).any():
+    wrong = (active > _DENSE * total) | ((active > 0) & (total > _MOST_SPARSITY * active))
+    if wrong.any():
         first = wrong.argmax()
-        raise messages.more_active_than_total(
+        raise messages.active_and_total_disagree(
             int(arrays["row"][first]), float(active[first]), float(total[first])
         )
     arrays["params"] = np.where(active > 0, active, total)

@@ -38,7 +38,7 @@ from isocost.runs.columns import (
     words,
 )
 from isocost.runs.counts import COUNT, PLANNED, is_count, length_column
-from isocost.runs.mixtures import use_active
+from isocost.runs.mixtures import find_sizes, may_be_size, use_active
 from isocost.runs.options import ReadOptions
 from isocost.runs.raw_table import Array, Arrays, RawTable, check_size
 from isocost.runs.run_table import (
@@ -61,8 +61,9 @@ _VITAL = ("run", "params", "tokens", "loss", "seed")
 _PARTS_OF_A_BATCH = re.compile(r"accum|gpus|devices|worldsize|nodes|microbatch|^dp$")
 _UNFINISHED = ("running", "crashed", "failed", "killed", "preempted", "stopped", "unfinished")
 _POINTS_IN_A_CURVE = 8
-_BASIS, _WHERE = "<basis>", "<where>"
+_BASIS, _WHERE, _SIZE = "<basis>", "<where>", "<size>"
 """These start the names of columns that are read only to judge or pick rows."""
+_SIZES = ("params", "active_params")
 _WHERE_TOLERANCE = 1e-9
 _COLUMNS_WITH_UNITS = ("params", "tokens", "flops", "budget", "loss")
 _EXAMPLES = {"column": "params=Model Size", "where": "split=val", "unit": "tokens=1k"}
@@ -151,6 +152,7 @@ def read_points(
     for name, value in where:
         _pick_rows(reading, name, value)
     units = stated_units(options)
+    _pair_sizes(reading, parse_quantity(units.get("params", 1), option("unit")))
     for name in units.keys() & arrays.keys() - {"loss"}:
         unit = parse_quantity(units[name], option("unit"))
         arrays[name] = arrays[name] * unit / reading.matches[name].unit
@@ -162,6 +164,16 @@ def read_points(
         arrays[name] = _in_one_case(arrays[name])
     _name_runs(reading, keep, options)
     return reading
+
+
+def _pair_sizes(reading: Reading, unit: float) -> None:
+    """Find a mixture's two sizes under headers that do not tell by themselves."""
+    arrays, matches = reading.arrays, reading.matches
+    counts = {it.removeprefix(_SIZE): arrays.pop(it) for it in [*arrays] if it.startswith(_SIZE)}
+    counts = {matches[it].header: arrays[it] for it in _SIZES if it in matches} | counts
+    if pair := find_sizes({header: values * unit for header, values in counts.items()}):
+        for name, header in zip(_SIZES, pair, strict=True):
+            arrays[name], matches[name] = counts[header], chosen_match(COLUMNS[name], header)
 
 
 def _use_active_count(reading: Reading, keep: Sequence[str], units: Mapping[str, str]) -> None:
@@ -202,6 +214,8 @@ def _read_usable_columns(
             matches = match_columns(columns, raw.headers, raw.name, assigned)
             _drop_unusable(matches, assigned, raw.headers)
             aside = _side_columns(raw, matches, ignored, where)
+            if ignored.union(assigned).isdisjoint(_SIZES):
+                aside |= _other_sizes(raw, matches, ignored)
             arrays, remarks = read_columns(raw, {**matches, **extra, **aside})
             return Reading(raw, arrays, matches, warnings=warnings + remarks)
         except ColumnError as error:
@@ -251,6 +265,19 @@ def _side_columns(
             header = find_header(name, raw.headers, raw.name)
             aside[_WHERE + name] = matches.get(taken.get(header, ""), Match(header, "text"))
     return {name: match for name, match in aside.items() if name not in ignored}
+
+
+def _other_sizes(
+    raw: RawTable, matches: Mapping[str, Match], ignored: Collection[str]
+) -> dict[str, Match]:
+    if all(name in matches for name in _SIZES):
+        return {}
+    taken = {it.header for match in matches.values() for it in (match, *match.rivals)}
+    return {
+        _SIZE + header: chosen_match(COLUMNS["params"], header)
+        for header in raw.headers
+        if header not in taken and _SIZE + header not in ignored and may_be_size(header)
+    }
 
 
 def _pick_rows(reading: Reading, name: str, value: str) -> None:
