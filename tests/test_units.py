@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from isocost.arguments import parse_hours, parse_quantity
 from isocost.errors import InputError
-from isocost.units import format_count, format_dollars, format_hours
+from isocost.units import format_count, format_dollars, format_hours, format_seconds
 
 
 @pytest.mark.parametrize(
@@ -59,3 +59,8 @@ def test_any_text_gives_a_positive_number_or_a_message(text):
         assert parse_quantity(text, "x") > 0
     except InputError as error:
         assert str(error).startswith("x is")
+
+
+def test_a_step_is_told_in_the_unit_that_suits_it():
+    told = [format_seconds(it) for it in (4.283, 0.9996, 0.31, 0.00042, 1234)]
+    assert told == ["4.28 s", "1 s", "310 ms", "0.42 ms", "1,230 s"]

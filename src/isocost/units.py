@@ -66,6 +66,12 @@ def format_hours(hours: float) -> str:
     return f"{hours * 60:.3g} min" if hours >= 1 / 30 else f"{hours * SECONDS_PER_HOUR:.3g} s"
 
 
+def format_seconds(seconds: float) -> str:
+    """A step or a part of one: `4.28 s`, `310 ms`."""
+    rounded = _significant(seconds, 3)
+    return f"{1000 * rounded:g} ms" if 0 < rounded < 1 else f"{rounded:,g} s"
+
+
 def format_loss(loss: float) -> str:
     return f"{loss:.4f}"
 

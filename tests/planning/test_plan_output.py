@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import isocost
 from isocost.arguments import parse_quantity
 from isocost.estimate import Estimate, quote_count, quote_dollars, quote_hours, quote_loss
+from isocost.reports.summaries import plan_overview
 from isocost.results import Commands, Summary
 from isocost.units import round_parts
 
@@ -222,3 +223,27 @@ def test_rounded_parts_add_up_to_the_rounded_total(total, weights):
     shown = round_parts(parts, whole, place)
     assert sum(shown) == pytest.approx(whole, rel=1e-9)
     assert shown == pytest.approx(parts, abs=1.0001 * 10.0**place)
+
+
+def saving_line(plan, *saving):
+    return dict(section(replace(plan, moe_saving=Estimate(*saving)), "Run").rows)["saving"]
+
+
+def test_a_saving_says_whether_it_is_sure_and_whose_it_is(plans):
+    assert saving_line(plans["budget"], 0.6, 0.1, 0.8).endswith("for this loss (10% to 80%)")
+    assert saving_line(plans["budget"], -0.25, -1.0, 0.5) == (
+        "no clear winner: the dense model costs 20% less than the mixture for this loss, "
+        "but could cost 100% more"
+    )
+    assert saving_line(plans["named"], 0.6, 0.1, 0.8).startswith("the best mixture costs")
+
+
+def test_a_negligible_waste_is_no_risk(plans):
+    sure = replace(plans["pocket money"], regret=Estimate(0, 0, 0.001))
+    assert not any("waste" in risk.text for risk in plan_overview._priced_risks(sure))
+
+
+def test_a_deadline_makes_no_mixture_cheaper():
+    asked = {"as_good_as": "70B:1.4T", "gpu": "h100"}
+    free, hurried = isocost.plan(**asked), isocost.plan(**asked, deadline="14d")
+    assert free.cost.value <= 1.02 * hurried.cost.value

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import isocost
 from isocost import InputError, make_shape, read_runs
 from isocost.runs.journal import (
     JournalEntry,
@@ -81,3 +82,9 @@ def test_a_damaged_journal_is_refused(write, damage):
     text = (Path(__file__).parent / "journal-v1.jsonl").read_text()
     with pytest.raises(InputError, match=r"wrong type|damaged"):
         load_runs(write(text.replace(*damage)))
+
+
+def test_our_own_columns_are_not_listed(tmp_path):
+    start_journal(tmp_path, HEADER)
+    append_entry(tmp_path, JournalEntry(step=1, tokens=10**6, val_loss=3.0, status="finished"))
+    assert "Columns of" not in str(isocost.read_runs(tmp_path))

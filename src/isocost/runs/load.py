@@ -145,7 +145,7 @@ def _read_all(
     if not readings:
         raise next(iter(passed_over.values()))
     notes = [note for reading in readings for note in reading.raw.notes][:_NOTES_KEPT]
-    notes += _describe_columns(readings)
+    notes += _describe_columns([it for it in readings if not it.raw.is_own_format])
     if passed_over:
         notes.append(messages.files_passed_over(list(passed_over)))
     return readings, notes

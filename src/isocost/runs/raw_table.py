@@ -78,6 +78,8 @@ class RawTable:
     """Tables of one origin may continue each other's runs."""
     is_history: bool = False
     """Whether the format itself says that rows are points along a curve."""
+    is_own_format: bool = False
+    """Whether isocost named the columns, so that there is no match for a user to check."""
     notes: Sequence[Diagnostic] = ()
     schedule: Callable[[], Mapping[str, float | str]] = dict
     """What the file says of the run's schedule outside its cells, by the names in `columns`."""

@@ -27,7 +27,7 @@ from isocost.reports.chart import (
     series,
     vline,
 )
-from isocost.units import format_count
+from isocost.units import format_count, format_seconds
 
 if TYPE_CHECKING:
     from isocost.hardware.prediction import Speed
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _MOST_MODELS = 6
 _SECONDS = Unit(
-    lambda s: f"{format_count(s)} s" if s >= 1 or not s else f"{1000 * s:.3g} ms",
+    format_seconds,
     "{v} >= 1 || !{v} ? format({v}, ',.4~r') + ' s' : format(1000 * {v}, '.3~r') + ' ms'",
 )
 _GB = Unit(lambda gigabytes: f"{format_count(gigabytes)} GB", f"{COUNT.tick} + ' GB'")

@@ -52,6 +52,7 @@ _WHAT_IF = 0.1
 """A risk that has no measured spread is sized at this share of what it bears on."""
 _NOTABLE_CHANCE = 0.2
 _NOTABLE_SAVING = 0.02
+_NOTABLE_WASTE = 0.01
 _AT_THE_CAP = 0.95
 _NEXT_SPARSITY = 1.35
 """From one count of experts that is searched to the next."""
@@ -302,18 +303,23 @@ def quoted_saving(plan: PricedPlan) -> str | None:
     saving = plan.moe_saving
     if saving is None:
         return None
-    cheaper, dearer = "mixture", "dense model"
+    # A named model is neither of the two, and may cost more than both.
+    best = "" if plan.best_for_same_loss is None else "best "
+    cheaper, dearer = f"{best}mixture", f"{best}dense model"
     if saving.value < 0:
         cheaper, dearer = dearer, cheaper
         low, high = (it and it / (it - 1) for it in (saving.high, saving.low))
         saving = Estimate(saving.value / (saving.value - 1), low, high)
-    words = f"the {cheaper} costs {_less_or_more(saving.value)} than the {dearer} for this loss"
+    is_notable = saving.value >= _NOTABLE_SAVING
+    costs = f"{_less_or_more(saving.value)} than" if is_notable else "about as much as"
+    words = f"the {cheaper} costs {costs} the {dearer} for this loss"
     if plan.request.soonest:
         words = f"in no hurry, {words}"
     if saving.low is None or saving.high is None:
         return words
-    interval = f"{_less_or_more(saving.low)} to {_less_or_more(saving.high)}"
-    return f"{words} ({interval if saving.low < 0 else interval.replace(' less', '')})"
+    if saving.low < 0:
+        return f"no clear winner: {words}, but could cost {_less_or_more(saving.low)}"
+    return f"{words} ({saving.low:.0%} to {min(saving.high, 0.99):.0%})"
 
 
 def _less_or_more(saved: float) -> str:
@@ -455,7 +461,7 @@ def _priced_risks(plan: PricedPlan) -> Iterator[Risk]:
     if missed := _missed_target(plan):
         yield Risk(_above(plan.cost), missed)
     yield _slower(plan)
-    if plan.regret is not None:
+    if plan.regret is not None and _most_regret(plan) >= _NOTABLE_WASTE:
         yield _regret(plan)
     if dearer := _above(plan.serving_cost):
         more = about(plan, dearer)

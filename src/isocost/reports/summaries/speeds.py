@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from isocost.hardware.throughput import FACTORS
 from isocost.results import Facts, Notes, Section, Summary, Table
-from isocost.units import format_count, format_dollars
+from isocost.units import format_count, format_dollars, format_seconds
 
 if TYPE_CHECKING:
     from isocost.hardware.prediction import Speed
@@ -99,8 +99,7 @@ def _breakdowns(result: ModelSpeeds) -> list[Section]:
         (
             part,
             *(
-                f"{format_count(1000 * row.seconds[part])} ms "
-                f"({row.seconds[part] / row.step_seconds:.0%})"
+                f"{format_seconds(row.seconds[part])} ({row.seconds[part] / row.step_seconds:.0%})"
                 for row in result.rows
             ),
             meaning,

@@ -128,6 +128,7 @@ def _journal_table(path: Path, name: str) -> RawTable:
         pd.DataFrame(logged | known),
         run=header.run,
         is_history=True,
+        is_own_format=True,
         schedule=partial(_journal_schedule, path, header.planned_tokens),
     )
 
