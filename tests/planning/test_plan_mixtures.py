@@ -199,3 +199,32 @@ def test_the_loss_contours_agree_with_the_plan(request_):
     assert tokens_over_plans(own) == pytest.approx(1, abs=0.15)
     for contour in others:
         assert (tokens_over_plans(contour) < 1) == (float(contour.label) > plan.loss.value)
+
+
+def test_a_model_that_our_trainer_cannot_build_is_not_planned_on_it(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "qwen3_next"}')
+    plan = isocost.plan(model=config, tokens="2T")
+    assert {plan.stack, *(it.stack for it in plan.stack_prices)} <= {"megatron", "torchtitan"}
+    assert isocost.plan(model=config, tokens="2T", stack="isocost").stack == "isocost"
+    assert "k) ms" not in str(isocost.serve(config, input_tokens=8000))
+
+
+def test_a_target_that_only_a_mixture_can_afford_still_shows_the_saving():
+    plan = isocost.plan(budget="200k", target_loss=1.96)
+    assert plan.best_dense is None
+    unlimited = isocost.plan(target_loss=1.96, gpu="h100")
+    assert plan.moe_saving.value == pytest.approx(unlimited.moe_saving.value, abs=0.03)
+    assert "none is within the limits" in isocost.report(plan).body_html()
+
+
+def test_the_nearest_target_is_near_what_the_budget_buys():
+    with pytest.raises(isocost.NoAnswerError) as error:
+        isocost.plan(budget="200k", target_loss=1.9)
+    nearest = dict(error.value.diagnostic.values["remedies"])["target_loss"]
+    assert nearest < isocost.plan(budget="200k").loss.value + 0.005
+
+
+def test_expert_parallelism_is_refused_for_a_dense_plan():
+    with pytest.raises(isocost.InputError, match="describes a mixture"):
+        isocost.plan(budget="200k", architecture="dense", ep=8)

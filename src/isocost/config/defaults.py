@@ -5,17 +5,24 @@ that is priced is the run that is launched.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from isocost.config.run_config import AUTO, Parallelism, RunConfig, Runtime
 from isocost.config.stacks import DEFAULT_STACK, STACKS, Precision, Stack
 from isocost.messages import config as messages
+from isocost.shapes.shape import Dimensions, Shape
 
 T = TypeVar("T")
 
 _TRAINER = STACKS[DEFAULT_STACK]
+
+MIXTURE_ONLY_FIELDS = ("shared_ffn", "dense_layers", "dense_ffn")
+TRAINER_SHAPE_FIELDS = (
+    *("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab"),
+    *("gated", "tied", "qk_norm", "experts", "top_k", *MIXTURE_ONLY_FIELDS),
+)
 
 TRAINER_CHOICES: dict[str, tuple[Any, ...]] = {
     "runtime.stack": (DEFAULT_STACK,),
@@ -113,6 +120,18 @@ def _resolve_parallelism(given: Parallelism, global_batch: int, devices: int) ->
 def _with_defaults(section: T, **defaults: Any) -> T:
     left_open = {name: it for name, it in defaults.items() if getattr(section, name) == AUTO}
     return type(section)(**vars(section) | left_open)
+
+
+def features_trainer_lacks(shape: Shape) -> list[str]:
+    """The fields of the shape that our decoder cannot build, such as biases."""
+    others = (item for item in fields(Dimensions) if item.name not in TRAINER_SHAPE_FIELDS)
+    return [item.name for item in others if getattr(shape, item.name) != item.default]
+
+
+def trainer_builds(shape: Shape, context: int) -> bool:
+    """A window that covers the context hides nothing, and is left out."""
+    idle = {"window", "windowed_layers"} if shape.window >= context else set()
+    return idle.issuperset(features_trainer_lacks(shape))
 
 
 def check_trainer_supports(config: RunConfig, name_of: Callable[[str], str] = str) -> None:

@@ -137,6 +137,8 @@ def compare_architectures(
         best = same_loss = own if rival is None else own | {other: rival}
         if request.goal == "time":
             same_loss = own | _cheapest(search, either)
+        elif request.goal == "cost" and request.budget and rival is None:
+            same_loss = own | _cheapest(search, replace(either, architecture=other))
         elif request.goal == "loss" and rival is not None:
             is_too_slow = request.owns_gpus and rival.loss[0] > plan.loss[0]
             same_loss = _with_rival_for_same_loss(search, plan, other, is_too_slow=is_too_slow)

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from isocost.config.defaults import default_precision, resolve_runtime
+from isocost.config.defaults import default_precision, resolve_runtime, trainer_builds
 from isocost.config.run_config import AUTO, Runtime
 from isocost.config.stacks import DEFAULT_STACK, parse_choice
 from isocost.estimate import Z_90, Estimate
@@ -177,7 +177,7 @@ class Bill:
             for it in searched
             if (it.gpu.name, it.price) == (own.gpu.name, own.price)
         }
-        if own.gpu.family != "tpu":
+        if own.gpu.family != "tpu" and trainer_builds(self.shape, context):
             setups.setdefault(DEFAULT_STACK, on_stack(own.setup, DEFAULT_STACK))
         setups.pop(own.setup.runtime.stack, None)
         prices = [self.stack_price, *self.prices_on(setups.values(), context)]

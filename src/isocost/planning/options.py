@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, TypedDict, get_args
 
 from isocost.arguments import Quantity, given, option_group, parse_count, parse_optional, pick
+from isocost.config.defaults import trainer_builds
 from isocost.config.stacks import DEFAULT_STACK, StackName
 from isocost.errors import Diagnostic
 from isocost.files import FilePath
@@ -170,6 +171,8 @@ def chosen_architecture(
         raise unknown_name("architecture", str(asked), get_args(Architecture))
     if asked == "dense" and sizes:
         raise architectures.dense_plan_with_experts(next(iter(sizes)))
+    if asked == "dense" and options.get("ep") not in (None, 1):
+        raise architectures.dense_plan_with_experts("ep")
     if isinstance(law, Allocator):
         if asked == "moe" or sizes:
             raise architectures.rule_cannot_size_mixture(law.name)
@@ -213,6 +216,8 @@ def make_search_space(loss_model: LossModel, options: PlanOptions, request: Requ
         limits_serving=any(serving.get(name) is not None for name in SERVING_LIMITS),
         holds_reserve=request.confidence > 0.5,
     )
+    if named and not all(trainer_builds(it, space.context) for it in shapes.trunks):
+        space = replace(space, clusters=_without_our_trainer(space.clusters))
     if not space.architectures(request):
         if request.max_sparsity and replace(space, shapes=shapes).architectures(request):
             sparsity = shapes.params / shapes.active_params
@@ -264,6 +269,13 @@ def _clusters(options: SearchSpaceOptions, *, needs_price: bool) -> list[Cluster
         return clusters
     # Dollars and GPU-hours cannot be compared.
     return [replace(each, price=1.0, is_priced=False) for each in clusters]
+
+
+def _without_our_trainer(clusters: Sequence[Cluster]) -> list[Cluster]:
+    """It stays on a GPU for which the user or a profile left no other stack."""
+    others = [it for it in clusters if it.setup.runtime.stack != DEFAULT_STACK]
+    covered = {it.gpu.name for it in others}
+    return others + [it for it in clusters if it.gpu.name not in covered]
 
 
 def _setups(gpu: str | None, settings: Any) -> list[Setup]:

@@ -257,7 +257,7 @@ def _lowest_target(unmet: UnmetError, asked: Request) -> float | None:
         return None
     lowest = _rounded_up(loss * 1.0005 + asked.target_loss - aimed.target_loss, 4)
     # The search can miss a loss that only a few shapes reach, so a target that failed is raised.
-    return lowest if lowest > asked.target_loss else _rounded_up(asked.target_loss * 1.005, 4)
+    return lowest if lowest > asked.target_loss else _rounded_up(asked.target_loss * 1.002, 4)
 
 
 @dataclass(frozen=True)

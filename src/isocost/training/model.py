@@ -6,7 +6,7 @@ D the width. Parameter names are the keys of checkpoints and seed the initialisa
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +14,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from isocost.config.defaults import (
+    MIXTURE_ONLY_FIELDS,
+    TRAINER_SHAPE_FIELDS,
+    features_trainer_lacks,
+)
 from isocost.config.run_config import GROUPED_MULTIPLE, NORM_EPS, ROTARY_BASE, Routing
 from isocost.messages import training as messages
 from isocost.messages.config import sizes_need_experts
-from isocost.shapes.shape import Dimensions, Shape
+from isocost.shapes.shape import Shape
 from isocost.training.experts import Experts, Router, Routes, combine, dispatch
 from isocost.training.loss import SummedLoss
 
@@ -25,9 +30,6 @@ FP8_MULTIPLE = 16
 """Every size of an fp8 matmul is a multiple of this."""
 
 _LONGEST_UNFUSED_CONTEXT = 512
-_MAIN_SIZES = ("width", "layers", "ffn", "heads", "kv_heads", "head_dim", "vocab")
-_MIXTURE_SIZES = ("shared_ffn", "dense_layers", "dense_ffn")
-_SUPPORTED_FIELDS = (*_MAIN_SIZES, "gated", "tied", "qk_norm", "experts", "top_k", *_MIXTURE_SIZES)
 
 T = TypeVar("T")
 
@@ -37,13 +39,12 @@ Scaled = tuple[Tensor, Tensor]
 
 def check_buildable(shape: Shape) -> None:
     """Refuse a shape with a feature that the decoder lacks, such as biases."""
-    others = (item for item in fields(Dimensions) if item.name not in _SUPPORTED_FIELDS)
-    if unbuilt := [item.name for item in others if getattr(shape, item.name) != item.default]:
-        raise messages.trainer_cannot_build_shape(unbuilt, _SUPPORTED_FIELDS)
+    if unbuilt := features_trainer_lacks(shape):
+        raise messages.trainer_cannot_build_shape(unbuilt, TRAINER_SHAPE_FIELDS)
     if shape.head_dim % 2:
         raise messages.rotary_needs_even_head_dim(shape.head_dim)
     if shape.experts == 1:
-        if stray := [name for name in _MIXTURE_SIZES if getattr(shape, name)]:
+        if stray := [name for name in MIXTURE_ONLY_FIELDS if getattr(shape, name)]:
             raise sizes_need_experts(stray)
     elif shape.width % GROUPED_MULTIPLE or shape.ffn % GROUPED_MULTIPLE:
         raise messages.experts_need_aligned_sizes(shape.width, shape.ffn, GROUPED_MULTIPLE)

@@ -29,14 +29,18 @@ def _dollars(cost: Estimate | None) -> str:
     return cost.format(format_dollars) if cost else "no price"
 
 
+def _milliseconds(ms: float) -> str:
+    return format_count(ms) if ms < 999.5 else f"{round(ms, -1):,.0f}"
+
+
 def _brief(row: ServedReplica) -> list[str]:
     cost = row.cost_per_million_tokens
     return [
         _replica(row) + ("" if row.fits else ": will not fit"),
         f"{row.batch:,.0f}",
         row.output_tokens_per_s.format(),
-        format_count(row.tpot_ms.value),
-        format_count(row.ttft_ms.value),
+        _milliseconds(row.tpot_ms.value),
+        _milliseconds(row.ttft_ms.value),
         format_dollars(cost.value) if cost else "",
     ]
 
@@ -53,8 +57,8 @@ def served_model_summary(result: ServedModel) -> Summary:
         headline += f", at {_dollars(row.cost_per_million_tokens)} a million, prompts included"
     facts = [
         ("batch", f"{row.batch:,.0f} in flight, in {row.memory_gb:,.1f} GB with the weights"),
-        ("between tokens", f"{row.tpot_ms.format()} ms"),
-        ("first token", f"{row.ttft_ms.format()} ms"),
+        ("between tokens", f"{row.tpot_ms.format(_milliseconds)} ms"),
+        ("first token", f"{row.ttft_ms.format(_milliseconds)} ms"),
     ]
     if row.prefill_gpus:
         facts.append(("prefill pool", f"{row.prefill_gpus:,.1f} more GPUs, counted in the cost"))
