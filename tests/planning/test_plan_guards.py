@@ -263,3 +263,16 @@ def test_a_refusal_holds_its_remedy_as_settings_and_numbers():
     assert "--" not in said and "--budget 1k" in said.reworded("terminal")
     budget = dict(said.values["remedies"])["budget"]
     assert isocost.plan(target_loss=2.1, budget=budget).cost.value <= budget
+
+
+def test_a_plan_carries_its_profiles_warnings():
+    profile = isocost.calibrate("example:speeds")
+    plan = isocost.plan(budget="1k", gpu="h100", profile=profile)
+    assert "profile_of_other_gpus" in [warning.code for warning in plan.warnings]
+
+
+@pytest.mark.parametrize(("gpu", "loss"), [("h100", 2.2), ("b200", 2.093)])
+def test_the_search_finds_a_mixture_that_just_fits_one_node(gpu, loss):
+    """Its slightly larger neighbours are much slower there."""
+    free, in_one_node = (isocost.plan(target_loss=loss, gpu=gpu, gpus=it) for it in (None, 8))
+    assert free.cost.value < 1.035 * in_one_node.cost.value

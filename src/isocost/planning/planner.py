@@ -312,9 +312,8 @@ def _priced_plan(
         **about_loss,
         **_figures(chosen, bill, request, knows_loss=knows_loss),
     )
-    return replace(
-        plan, warnings=(*notes, *cluster.setup.warnings_for(shape), *priced_warnings(plan, chosen))
-    )
+    of_speed = (*cluster.setup.warnings, *cluster.setup.warnings_for(shape))
+    return replace(plan, warnings=(*notes, *of_speed, *priced_warnings(plan, chosen)))
 
 
 def _phase_prices(bill: Bill, request: Request, *, knows_loss: bool) -> tuple[PhasePrice, ...]:

@@ -17,11 +17,13 @@ from isocost.units import BYTES_PER_GB
 _USUAL_EFFICIENCY = 0.8
 _LEAST_EFFICIENCY = 0.02
 # In log efficiency, with distances in doublings.
-_MARGIN, _MARGIN_PER_DISTANCE, _LOCALITY = 0.015, 0.02, 0.2
+_MARGIN, _MARGIN_PER_DISTANCE, _LOCALITY = 0.06, 0.02, 0.2
 _MIXTURE_MARGIN = 0.035
 """Added for a mixture, which is short of memory, so a little more may allow a faster layout."""
 # Weights, gradients and optimizer state take 6 bytes at the very least, and 16 to 18 as a rule.
 _BYTES_PER_PARAM, _SHARES_OF_SPEED = (6, 15, 20), (0, 0.1, 1)
+_TIGHT_BYTES_PER_PARAM = (15, 60)
+"""Within this range, a slightly smaller model may fit a much faster layout."""
 
 
 def _bytes_per_param(space: SearchSpace, cluster: int, shape: Numbers, gpus: Numbers) -> FloatArray:
@@ -30,7 +32,9 @@ def _bytes_per_param(space: SearchSpace, cluster: int, shape: Numbers, gpus: Num
     return np.asarray(gpus * usable / space.params[shape])
 
 
-def _coordinates(space: SearchSpace, shape: Numbers, gpus: Numbers, batch: Numbers) -> FloatArray:
+def _coordinates(
+    space: SearchSpace, cluster: int, shape: Numbers, gpus: Numbers, batch: Numbers
+) -> FloatArray:
     """(candidates, coordinates). Those that lie near each other have like layouts."""
     arrays, whole_gpus = space.arrays, gpus.astype(np.int64)
     layers = arrays.layers[shape]
@@ -41,6 +45,7 @@ def _coordinates(space: SearchSpace, shape: Numbers, gpus: Numbers, batch: Numbe
         (1.0, arrays.experts[shape]),
         (1.5, arrays.ffn[shape] / arrays.width[shape]),
         (0.7, gpus),
+        (4.0, np.clip(_bytes_per_param(space, cluster, shape, gpus), *_TIGHT_BYTES_PER_PARAM)),
         (0.15, whole_gpus // (whole_gpus & -whole_gpus)),
     ]
     if batch is not None:
@@ -75,8 +80,8 @@ def hopeful_speeds(
     reached = priced.tokens_per_s / priced.gpus / space.ideal_speeds(cluster, priced.shape)
     known_batch = None if batch is None else priced.global_batch
     log_efficiency = _log_efficiencies(
-        _coordinates(space, shape, gpus, batch),
-        _coordinates(space, priced.shape, priced.gpus, known_batch),
+        _coordinates(space, cluster, shape, gpus, batch),
+        _coordinates(space, cluster, priced.shape, priced.gpus, known_batch),
         np.log(np.maximum(reached, _LEAST_EFFICIENCY)),
     )
     return ideal * np.exp(log_efficiency + _MIXTURE_MARGIN * space.is_mixture[shape])
