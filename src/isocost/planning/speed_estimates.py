@@ -17,8 +17,8 @@ from isocost.units import BYTES_PER_GB
 _USUAL_EFFICIENCY = 0.8
 _LEAST_EFFICIENCY = 0.02
 # In log efficiency, with distances in doublings.
-_MARGIN, _MARGIN_PER_DISTANCE, _LOCALITY = 0.06, 0.02, 0.2
-_MIXTURE_MARGIN = 0.035
+_MARGIN, _MARGIN_PER_DISTANCE, _LOCALITY = 0.015, 0.02, 0.2
+_MIXTURE_MARGIN = 0.05
 """Added for a mixture, which is short of memory, so a little more may allow a faster layout."""
 # Weights, gradients and optimizer state take 6 bytes at the very least, and 16 to 18 as a rule.
 _BYTES_PER_PARAM, _SHARES_OF_SPEED = (6, 15, 20), (0, 0.1, 1)
