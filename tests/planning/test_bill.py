@@ -1,5 +1,6 @@
 import math
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -167,3 +168,17 @@ def test_llama_3_405b_as_it_was_run(data):
         model=data / "faults/llama3-405b.json", tokens="15.6T", context=8192, gpus=16_384, price=1
     )
     assert plan.training_cost.low < 30.84e6 < plan.training_cost.high
+
+
+@pytest.mark.parametrize("timed_experts", [1, 64])
+def test_only_timed_mixtures_lift_a_mixtures_allowance_for_slow_steps(timed_experts):
+    sizes = {"width": 2048, "layers": 16, "experts": timed_experts, "top_k": min(timed_experts, 2)}
+    row = pd.DataFrame([sizes | {"gpu": "h100", "gpus": 16, "global_batch": 512}])
+    speed = isocost.speed(table=row, stack="megatron").rows[0].tokens_per_s.value
+    profile = isocost.calibrate(row.assign(tokens_per_s=speed), stack="megatron")
+    mixture, dense = (
+        isocost.plan(budget="200k", profile=profile, architecture=it).hours_by_part["shortfall"]
+        for it in ("moe", "dense")
+    )
+    assert dense == 0
+    assert (mixture > 0) == (timed_experts == 1)

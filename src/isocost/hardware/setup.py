@@ -266,6 +266,11 @@ class Setup:
             return (speed_from_tpu_datasheet(self.gpu.name), *self._profile_warnings())
         return self._profile_warnings()
 
+    def has_timed(self, is_mixture: Numbers) -> Numbers:
+        """Whether the profile timed such models. Dense runs say little of how experts will run."""
+        has_mixtures = bool(self.profile and self.profile.mixtures)
+        return self.is_calibrated & (has_mixtures | np.logical_not(is_mixture))
+
     def warnings_for(self, shape: Shape) -> tuple[Diagnostic, ...]:
         """For an answer that holds this model's speed, beside `warnings`."""
         if shape.experts > 1 and not self._prices_experts_fully:

@@ -77,7 +77,8 @@ class Bill:
     @cached_property
     def gap(self) -> Gap:
         scale = job_scale(self.gpus, self.gpus * self._tokens_in_all / self.tuned.tokens_per_hour)
-        return self.cluster.gap(self.shape.total_params, self.gpus).at_scale(scale)
+        shape = self.shape
+        return self.cluster.gap(shape.total_params, shape.experts > 1, self.gpus).at_scale(scale)
 
     @cached_property
     def expected(self) -> CostSamples:

@@ -186,7 +186,7 @@ class Gap:
 
 
 def large_job_gap(
-    slowdown: Numbers, constants: GapConstants, *, measured: bool, goodput: float | None
+    slowdown: Numbers, constants: GapConstants, *, measured: Numbers, goodput: float | None
 ) -> Gap:
     """`slowdown` is that of `Overheads` on demand, and `measured` says that a profile gives speed.
 
@@ -197,8 +197,8 @@ def large_job_gap(
     beyond = np.maximum(lost - np.log(slowdown), 0)
     each, is_usual = np.ones_like(beyond), goodput is None
     return Gap(
-        shortfall=each * (0 if measured else constants.shortfall),
-        shortfall_sd=each * (0 if measured else constants.shortfall_sd),
+        shortfall=each * np.where(measured, 0, constants.shortfall),
+        shortfall_sd=each * np.where(measured, 0, constants.shortfall_sd),
         lost_time=beyond * is_usual,
         lost_time_sd=each * constants.lost_time_sd * is_usual,
         stated_lost_time=beyond * (not is_usual),

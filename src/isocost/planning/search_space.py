@@ -143,13 +143,13 @@ class Cluster:
     def estimate_overheads(self, params: Numbers, gpus: Numbers) -> Overheads:
         return estimate_overheads(params, gpus, self.gpu, self.spot_node_hours)
 
-    def gap(self, params: Numbers, gpus: Numbers) -> Gap:
+    def gap(self, params: Numbers, is_mixture: Numbers, gpus: Numbers) -> Gap:
         """That of a large job. Projects on GPUs say nothing of a CPU, which gets none of theirs."""
         on_cpu = self.gpu.family == "cpu"
         return large_job_gap(
             estimate_overheads(params, gpus, self.gpu).slowdown,
             fitted_gap(),
-            measured=on_cpu or self.setup.is_calibrated,
+            measured=on_cpu | self.setup.has_timed(is_mixture),
             goodput=self.goodput or (1.0 if on_cpu else None),
         )
 
@@ -442,7 +442,7 @@ class SearchSpace:
             start_up_hours=overheads.start_up_hours * (1 + len(self.later_phases)),
             slowdown=overheads.slowdown,
             dollars_per_hour=gpus * chosen.price,
-            **vars(chosen.gap(params, gpus)),
+            **vars(chosen.gap(params, self.is_mixture[shape], gpus)),
         )
 
     def candidates(

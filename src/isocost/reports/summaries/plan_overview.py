@@ -435,7 +435,8 @@ def _regret(plan: PricedPlan) -> Risk:
 
 def _slower(plan: PricedPlan) -> Risk:
     dearer = _above(plan.training_cost)
-    cause = "vary from run to run" if plan.setup.is_calibrated else "are from others' runs"
+    is_timed = plan.setup.has_timed(plan.shape.experts > 1)
+    cause = "vary from run to run" if is_timed else "are from others' runs"
     effect = f"cost {about(plan, dearer)} more"
     if plan.request.owns_gpus:
         hours = _above(plan.hours)
