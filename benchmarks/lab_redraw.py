@@ -52,7 +52,8 @@ def moves(page: Page, address: str, slider: str, height: int) -> list[tuple[floa
     return list(zip(*(page.evaluate(MOVE, slider) for _ in range(MOVES)), strict=True))
 
 
-def main() -> None:
+def every_case(height: int) -> list[list[tuple[float, ...]]]:
+    """In a new lab, since one that has met a question keeps its layouts."""
     command = [sys.executable, "-m", "isocost", "lab", "--port", "0", "--no-browser"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as lab:
         try:
@@ -63,13 +64,13 @@ def main() -> None:
                     executable_path=shutil.which("chromium"), args=QUIET
                 )
                 page = browser.new_page()
-                # The lab keeps its latest answers, so all the other cases come between repeats.
-                usual, tall = (
-                    [moves(page, f"{address}?{it[0]}", it[1], height) for it in CASES.values()]
-                    for height in (USUAL_HEIGHT, TALL)
-                )
+                return [moves(page, f"{address}?{it[0]}", it[1], height) for it in CASES.values()]
         finally:
             lab.terminate()
+
+
+def main() -> None:
+    usual, tall = every_case(USUAL_HEIGHT), every_case(TALL)
     print("| question | charts | median | slowest | median on the server | all charts |")
     print("|---|---|---|---|---|---|")
     for name, (totals, servers, charts), every in zip(CASES, usual, tall, strict=True):
