@@ -19,7 +19,7 @@ from isocost.hardware.layout import stated_gpus
 from isocost.hardware.search import best_of_each
 from isocost.planning.costing import OBJECTIVE, CostedCandidates, Measure
 from isocost.planning.layouts import batch_multiple, batch_of_every_replica
-from isocost.planning.request import Request
+from isocost.planning.request import ENDLESS_HOURS, Request
 from isocost.planning.search_space import (
     FEW_SHAPES,
     MOST_GPUS,
@@ -315,6 +315,10 @@ def choose(search: Search, request: Request) -> CostedCandidates | None:
     leaves room for that. The goal `time` takes the cheapest within 2% of the fewest hours.
     """
     costed = search.explore(_lean(request))
+    if not costed.feasible.any() and request.target_loss is not None:
+        # A local search may stop just short of the deadline, so a refusal takes a second one.
+        search.explore(replace(request, deadline_hours=ENDLESS_HOURS), attrgetter("hours"))
+        costed = search.costed(request)
     if not costed.feasible.any():
         is_open = request.deadline_hours is None and not request.exact_gpus
         if request.tokens and request.most_gpus and is_open:
