@@ -292,13 +292,16 @@ def _rule_of_20(search: Search, plan: CostedCandidates, shape: int) -> RuleOfThu
 def _break_even(by_shape: Sequence[Option], chosen: Option) -> BreakEven | None:
     """Against the model that is cheapest to train: the plan's, or one much smaller than it."""
     larger = min(by_shape, key=attrgetter("training_cost"))
-    most = _MUCH_SMALLER * larger.active_params
-    small = [each for each in (chosen, *by_shape) if each.active_params < most]
+    most, large_price = _MUCH_SMALLER * larger.active_params, larger.serving_dollars_per_token
+    # A mixture with fewer active parameters may have more in all, and cost more to serve.
+    small = [
+        each
+        for each in (chosen, *by_shape)
+        if each.active_params < most and each.serving_dollars_per_token < large_price < np.inf
+    ]
     if not small:
         return None
     smaller = small[0]
-    large_price, small_price = larger.serving_dollars_per_token, smaller.serving_dollars_per_token
-    if not np.inf > large_price > small_price:
-        return None
+    small_price = smaller.serving_dollars_per_token
     tokens = (smaller.training_cost - larger.training_cost) / (large_price - small_price)
     return BreakEven(larger=larger, smaller=smaller, served_tokens=float(tokens))
