@@ -7,7 +7,8 @@ import dataclasses
 import inspect
 import re
 from pathlib import Path
-from typing import get_args, is_typeddict
+from types import UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin, is_typeddict
 
 from docstring_parser import Docstring, DocstringStyle, parse
 from docstring_parser.attrdoc import add_attribute_docstrings
@@ -37,13 +38,22 @@ def link(name):
 
 
 def type_name(hint):
-    text = inspect.formatannotation(getattr(hint, "__origin__", hint) if has_note(hint) else hint)
-    text = re.sub(r"\b(\w+\.)+|^'|'$", "", text)
-    return re.sub(r"ndarray\[.*?dtype\[\w+\]\]", "ndarray", text)
-
-
-def has_note(hint):
-    return hasattr(hint, "__metadata__")
+    """Without modules or validators, and the same in every version of Python."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return type_name(parts[0])
+    if origin in (Union, UnionType):
+        return " | ".join(map(type_name, parts))
+    if origin is Literal:
+        return " | ".join(map(repr, parts))
+    if "ndarray" in repr(origin or hint).lower():
+        return "ndarray"
+    if isinstance(hint, list):
+        return f"[{', '.join(map(type_name, hint))}]"
+    if origin:
+        return type_name(origin) + type_name(list(parts))
+    name = getattr(hint, "__forward_arg__", None) or getattr(hint, "__name__", None) or str(hint)
+    return {"NoneType": "None", "Ellipsis": "...", "_empty": ""}.get(name, name)
 
 
 def prose(docstring):
